@@ -9,7 +9,7 @@ use crate::sys::store;
 use crate::topology::Topology;
 
 const KEYS: &str = "view, env, cpus, weights, for, cores, mem, nic, default, rewrite, pmix, \
-                    pmix-version, topology, state, program, prolog, epilog, deadline, floor, backend, faults, prometheus";
+                    topology, state, program, prolog, epilog, deadline, floor, backend, faults, prometheus";
 const BACKENDS: [&str; 5] = ["auto", "host", "hip", "cuda", "sim"];
 const LONGEST_DEADLINE: f64 = 3600.0;
 
@@ -43,8 +43,6 @@ pub struct Config {
     /// Whether the clients take a bare `topo`, by rewriting their arguments and variables.
     pub rewrite: bool,
     pub pmix: PmixMode,
-    /// A release of PMIx that the site has tested itself.
-    pub pmix_version: Option<String>,
     /// The sources that describe the node. With none, it is discovered.
     pub topology: Vec<PathBuf>,
     pub state: PathBuf,
@@ -73,7 +71,6 @@ impl Config {
             default: None,
             rewrite: true,
             pmix: PmixMode::default(),
-            pmix_version: None,
             topology: Vec::new(),
             state: store::DEFAULT_DIR.into(),
             program: PathBuf::new(),
@@ -147,7 +144,6 @@ impl Config {
                     [("topo", PmixMode::Topo), ("all", PmixMode::All), ("off", PmixMode::Off)];
                 self.pmix = choice(value, &modes).map_err(|values| bad(&values))?;
             }
-            "pmix-version" => self.pmix_version = Some(value.to_owned()),
             "topology" => {
                 // A relative path would be looked up from a directory of Slurm's or of the job's.
                 let source = |text: &str| match Topology::builtin(text) {

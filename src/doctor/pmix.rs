@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Findings, Topic};
 use crate::config::{Config, PmixMode};
 use crate::slurm::conf::SlurmConf;
-use crate::slurm::pmix::{self, TESTED};
+use crate::slurm::pmix::{self, OLDEST};
 use crate::sys::child;
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -30,14 +30,13 @@ pub(super) fn examine(conf: &SlurmConf, config: &Config, findings: &mut Findings
     };
     let version = String::from_utf8_lossy(&version);
     let release = pmix::release(&version);
-    if pmix::is_usable(release, config.pmix_version.as_deref()) {
+    if pmix::takes_locality(release) {
         findings.ok(Topic::Pmix, format!("locality is published to PMIx {release}"));
     } else {
-        let tested = TESTED.join(" and ");
         findings.warn(
             Topic::Pmix,
-            format!("no locality is published to PMIx {release}, as only {tested} are tested"),
-            format!("try it on one node with pmix-version={release}, or set pmix=off"),
+            format!("no locality is published to PMIx {release}, which is older than {OLDEST}"),
+            "build Slurm with a newer PMIx, or set pmix=off",
         );
     }
 }

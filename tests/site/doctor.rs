@@ -300,14 +300,18 @@ fn a_pmix_release_that_gets_no_locality_is_named() {
     let release = real.trim().split(|c: char| c.is_alphabetic()).next().unwrap();
     assert!(text.contains(&format!("published to PMIx {release}")), "{text}");
 
-    // Slurm's plugin as doctor reads it, built against a PMIx that does not exist yet.
-    let future = r#"mkdir -p plugins; printf '\0%s\0' $PWD/plugins >plugins/mpi_pmix.so
-        echo 'char *PMIx_Get_version(void) { return "OpenPMIx 9.1.0"; }' |
+    // Slurm's plugin as doctor reads it, built against another PMIx.
+    let with = |release: &str| {
+        format!(
+            r#"mkdir -p plugins; printf '\0%s\0' $PWD/plugins >plugins/mpi_pmix.so
+        echo 'char *PMIx_Get_version(void) {{ return "OpenPMIx {release}"; }}' |
             cc -shared -fPIC -xc - -o plugins/libpmix.so.2
-        echo PluginDir=$PWD/plugins:$(scontrol show config | sed -n 's/^PluginDir *= //p') >>slurm.conf"#;
-    assert_finds(&cluster, &[(future, "warning pmix", "pmix-version=9.1.0")]);
-    for key in ["pmix-version=9.1.0", "pmix=off"] {
-        let found = findings(&cluster, &format!("{future}; key {key}"));
+        echo PluginDir=$PWD/plugins:$(scontrol show config | sed -n 's/^PluginDir *= //p') >>slurm.conf"#
+        )
+    };
+    assert_finds(&cluster, &[(&with("3.2.3"), "warning pmix", "older than 4.2")]);
+    for change in [with("9.1.0"), with("3.2.3") + "; key pmix=off"] {
+        let found = findings(&cluster, &change);
         assert!(found.iter().all(|line| !line.contains("PMIx")), "{found:?}");
     }
 }

@@ -96,19 +96,15 @@ fn a_client_reads_every_key_of_its_own_rank_and_of_a_peer() {
             own[rank][1..5],
             [format!("hwloc:{cpus}"), locality, (rank % 4).to_string(), gpu.to_string()]
         );
-        let devices: Vec<Vec<&str>> =
-            own[rank][5].split(',').map(|it| it.split('/').collect()).collect();
-        let of_kind = |kind: &'static str| devices.iter().filter(move |device| device[1] == kind);
-        let nearest = of_kind("net").min_by_key(|device| device[2].parse::<u32>().unwrap());
-        assert_eq!(nearest.unwrap()[0], format!("hsn{}", gpu / 2));
-        assert_eq!((of_kind("net").count(), of_kind("gpu").count()), (4, 1));
+        // A client of PMIx 3, as in Open MPI 4, fails to start if any rank has device distances.
+        assert_eq!(own[rank][5], "-");
     }
     let run = cluster.sh(&format!("{STEP} --gpu-bind=topo ./pmix_locality 5")).exits(0);
     assert!(rows(&run).iter().all(|row| row[1..] == own[5][1..]), "{}", run.stdout);
 }
 
 #[test]
-fn the_site_chooses_the_steps_and_an_untested_pmix_is_left_alone() {
+fn the_site_chooses_the_steps_and_a_pmix_before_4_2_is_left_alone() {
     let Some(cluster) = start(Setup::plugin(""), "pmix_locality", "pmix") else { return };
     let cpuset = |keys: &str, step: &str| {
         cluster.set_plugstack(&plugin_line(&format!("{TWO_SOCKETS} {keys}")));
@@ -125,16 +121,16 @@ fn the_site_chooses_the_steps_and_an_untested_pmix_is_left_alone() {
     drop(cluster);
 
     let directory = tempfile::tempdir().unwrap();
-    let future = directory.path().join("future.so");
-    crate::common::compile("tests/slurm/programs/future_pmix.c", &future, &["-shared", "-fPIC"]);
-    let cluster =
-        start(Setup::plugin("").env("PRELOAD", &future), "pmix_locality", "pmix").unwrap();
-    for (keys, expected) in [("", "-"), ("pmix-version=99.0.0", "hwloc:0-7")] {
-        cluster.set_plugstack(&plugin_line(&format!("{TWO_SOCKETS} {keys}")));
+    let other = directory.path().join("other.so");
+    for (release, expected) in [("4.1.3", "-"), ("99.0.0", "hwloc:0-7")] {
+        let flags = ["-shared", "-fPIC", &format!("-DRELEASE=\"{release}\"")];
+        crate::common::compile("tests/slurm/programs/other_pmix.c", &other, &flags);
+        let cluster =
+            start(Setup::plugin("").env("PRELOAD", &other), "pmix_locality", "pmix").unwrap();
         let run = cluster.sh(&format!("{bound} ./pmix_locality")).exits(0);
         assert_eq!((rows(&run)[0][1], &*run.stderr), (expected, ""));
+        assert_eq!(cluster.log("n1").contains("is older than 4.2"), expected == "-");
     }
-    assert!(cluster.log("n1").contains("PMIx 99.0.0 is not a tested release"));
 }
 
 #[test]

@@ -2,14 +2,12 @@
 //!
 //! The layouts and numbers are those of the PMIx Standard's ABI, version 1.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use super::{c_string, host_symbol, text};
 
 const STRING: u16 = 3;
 const UINT16: u16 = 13;
-const DATA_ARRAY: u16 = 39;
-const DEVICE_DISTANCE: u16 = 54;
 
 #[repr(C)]
 struct Proc {
@@ -31,44 +29,10 @@ union Data {
     _size: [usize; 3],
 }
 
-#[repr(C)]
-struct RawArray {
-    kind: u16,
-    length: usize,
-    items: *const RawDistance,
-}
-
-#[repr(C)]
-struct RawDistance {
-    uuid: *const c_char,
-    name: *const c_char,
-    kind: u64,
-    least: u16,
-    greatest: u16,
-}
-
-/// The bits of `pmix_device_type_t`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum DeviceKind {
-    Gpu = 0x02,
-    Network = 0x04,
-    OpenFabrics = 0x08,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct DeviceDistance {
-    pub uuid: String,
-    pub name: String,
-    pub kind: DeviceKind,
-    pub least: u16,
-    pub greatest: u16,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Value {
     Text(String),
     Number(u16),
-    Distances(Vec<DeviceDistance>),
 }
 
 /// The step's PMIx server.
@@ -113,22 +77,6 @@ impl Server {
             Value::Text(text) => {
                 let text = c_string(text);
                 store(STRING, &|data| data.pointer = text.as_ptr().cast())
-            }
-            Value::Distances(devices) => {
-                let names: Vec<[CString; 2]> =
-                    devices.iter().map(|it| [c_string(&it.uuid), c_string(&it.name)]).collect();
-                let items: Vec<RawDistance> = (devices.iter().zip(&names))
-                    .map(|(device, [uuid, name])| RawDistance {
-                        uuid: uuid.as_ptr(),
-                        name: name.as_ptr(),
-                        kind: device.kind as u64,
-                        least: device.least,
-                        greatest: device.greatest,
-                    })
-                    .collect();
-                let array =
-                    RawArray { kind: DEVICE_DISTANCE, length: items.len(), items: items.as_ptr() };
-                store(DATA_ARRAY, &|data| data.pointer = (&raw const array).cast())
             }
         }
     }

@@ -298,7 +298,7 @@ impl Planner<'_> {
         };
         let ranks: Vec<Placed<'_>> = self.place.ranks.iter().enumerate().map(placed).collect();
         let (namespace, node) = (format!("slurm.pmix.{job}.{step}"), &self.prepared.node.topology);
-        locality::publish(&namespace, config.pmix_version.as_deref(), node, &ranks)
+        locality::publish(&namespace, node, &ranks)
     }
 }
 

@@ -1,5 +1,5 @@
 /* Prints its rank and what PMIx says of where it is, or of where the rank in its argument is:
- * the cpuset, the locality string, the package rank, the GPUs, and each device's NAME/TYPE/DISTANCE.
+ * the cpuset, the locality string, the package rank, the GPUs, and the device distances' type.
  * A key that is not there is printed as "-". */
 #include <pmix.h>
 #include <stdbool.h>
@@ -18,11 +18,8 @@ static void print(const pmix_proc_t *proc, const char *key)
 		printf(" %s", value->data.string);
 	} else if (value->type == PMIX_UINT16) {
 		printf(" %u", value->data.uint16);
-	} else if (value->type == PMIX_DATA_ARRAY && value->data.darray->type == PMIX_DEVICE_DIST) {
-		const pmix_device_distance_t *devices = value->data.darray->array;
-		for (size_t i = 0; i < value->data.darray->size; i++)
-			printf("%c%s/%s/%u", i ? ',' : ' ', devices[i].osname,
-			       devices[i].type == PMIX_DEVTYPE_GPU ? "gpu" : "net", devices[i].mindist);
+	} else {
+		printf(" type-%u", value->type);
 	}
 }
 
