@@ -9,7 +9,6 @@
 
 // Layer 1: no knowledge of GPUs or Slurm.
 pub mod idset;
-mod sort;
 pub mod syntax;
 #[doc(hidden)]
 pub mod sys;

@@ -6,7 +6,6 @@ use serde::Serialize;
 
 use super::inherited::Inherited;
 use crate::idset::IdSet;
-use crate::sort::SharedSort;
 use crate::topology::visibility::Visibility;
 use crate::topology::{GpuIndex, Topology};
 
@@ -56,7 +55,7 @@ impl Step {
     /// its ordinal among those that the step's cgroup shows, or a UUID.
     pub fn named(gpus: impl IntoIterator<Item = (GpuIndex, impl Into<String>)>) -> Self {
         let mut gpus: Vec<_> = gpus.into_iter().map(|(gpu, name)| (gpu, name.into())).collect();
-        gpus.order();
+        gpus.sort();
         Self { gpus, ..Self::default() }
     }
 

@@ -4,7 +4,6 @@
 //! at all on a node with one task. The name begins with `SLURM_`, so it passes `--export=NONE`.
 
 use crate::gpu_bind::Request;
-use crate::sort::SharedSort;
 
 pub const VARIABLE: &str = "SLURM_TOPOBIND";
 
@@ -69,7 +68,7 @@ pub fn decode(text: &str) -> Option<Vec<Component>> {
     let mut components: Vec<Component> =
         text.split(';').take(MOST_COMPONENTS).map(one).collect::<Option<_>>()?;
     // Ranks are dealt to the components in this order.
-    components.order_by_key(|component| component.group);
+    components.sort_by_key(|component| component.group);
     Some(components)
 }
 

@@ -6,7 +6,6 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::str::FromStr;
 
-use crate::sort::SharedSort;
 use crate::syntax::{decode_utf8, read_limited};
 
 /// The most bytes that are read of one file.
@@ -81,7 +80,7 @@ impl<'a> Entry<'a> {
     /// The names in this directory, sorted.
     pub fn names(&self) -> Vec<String> {
         let mut names = self.tree.list(&self.path);
-        names.order();
+        names.sort();
         names
     }
 
@@ -91,7 +90,7 @@ impl<'a> Entry<'a> {
             |name: String| Some((name.strip_prefix(prefix)?.parse().ok()?, self.join(&name)));
         let mut entries: Vec<(u32, Self)> =
             self.tree.list(&self.path).into_iter().filter_map(entry).collect();
-        entries.order_by_key(|(number, _)| *number);
+        entries.sort_by_key(|(number, _)| *number);
         entries
     }
 

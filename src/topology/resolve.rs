@@ -7,7 +7,6 @@ use super::pcie::{self, Distance};
 use super::routes::{self, ROUTED_SHARE, is_routed, tidy};
 use super::{Error, Gpu, GpuIndex, Link, LinkKind, Topology, catalog, limits};
 use crate::idset::IdSet;
-use crate::sort::SharedSort;
 
 const PACKAGE: Link = Link { kind: LinkKind::Package, direct: true, gbps: 2000.0, width: None };
 /// Low but not zero, so that a pair nobody recorded is the last choice and never a free one.
@@ -51,7 +50,7 @@ impl Facts {
         self.list_adapters()?;
         for sets in [&mut self.cores, &mut self.l3_caches] {
             sets.retain(|cpus| !cpus.is_empty());
-            sets.order_by_key(IdSet::first);
+            sets.sort_by_key(IdSet::first);
             sets.dedup();
         }
         let gpus = self.gpus.into_iter().enumerate().map(|(index, facts)| Gpu {
@@ -86,7 +85,7 @@ impl Facts {
             adapter.distances.resize(self.gpus.len(), None);
             adapter.slot_gbps = adapter.slot_gbps.map(tidy);
         }
-        self.adapters.order_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));
+        self.adapters.sort_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));
         Ok(())
     }
 
@@ -96,7 +95,7 @@ impl Facts {
             let mut lists: Vec<IdSet> =
                 self.gpus.iter().map(|facts| facts.gpu.cpus.clone()).collect();
             lists.retain(|cpus| !cpus.is_empty());
-            lists.order_by_key(|cpus| (cpus.first(), cpus.clone()));
+            lists.sort_by_key(|cpus| (cpus.first(), cpus.clone()));
             lists.dedup();
             for (id, cpus) in (0..).zip(lists) {
                 self.numa_node(id)?.cpus = cpus;
@@ -131,7 +130,7 @@ impl Facts {
             return;
         }
         let mut by_address: Vec<usize> = (0..count).collect();
-        by_address.order_by_key(|gpu| self.gpus[*gpu].gpu.pci);
+        by_address.sort_by_key(|gpu| self.gpus[*gpu].gpu.pci);
         let (cards, _) = by_address.as_chunks::<2>();
         if cards.iter().all(|&[a, b]| self.gpus[a].gpu.numa == self.gpus[b].gpu.numa) {
             cards.iter().for_each(|&[a, b]| self.join_card(a, b));

@@ -13,7 +13,6 @@ use super::fit::{first_fit, next_fit};
 use crate::gpu_bind::problem::Cost;
 use crate::gpu_bind::transport::Shipment;
 use crate::gpu_bind::work::{Exhausted, Work};
-use crate::sort::SharedSort;
 
 /// The steps allowed to a deal, after which the rest is dealt greedily.
 const DEAL_STEPS: usize = 20_000_000;
@@ -57,7 +56,7 @@ pub(super) fn best(dealer: &Dealer<'_>, known: &[Nodes]) -> Option<(Deal, bool)>
 /// A spread that no deal can beat.
 fn least_spread(dealer: &Dealer<'_>) -> Spread {
     let mut rooms = dealer.pool.rooms();
-    rooms.order();
+    rooms.sort();
     let quotas = || dealer.needs.iter().map(|need| need.quota);
     let (mut missing, mut widest) = (quotas().max().unwrap_or(1), 0);
     for room in rooms.iter().rev() {
@@ -201,7 +200,7 @@ impl<'a> Search<'a> {
             sum += *price;
             *units -= 1;
         }
-        offers.order();
+        offers.sort();
         for (price, units) in offers {
             sum += price * units.min(due) as Cost;
             due -= units.min(due);
@@ -227,13 +226,13 @@ impl<'a> Search<'a> {
             let priced =
                 self.sets.iter().enumerate().filter_map(|(at, set)| Some((price(*set)?, at)));
             let mut options: Vec<(Cost, usize)> = priced.collect();
-            options.order();
+            options.sort();
             options
         };
         self.options = (0..kinds.first.len()).map(options_of).collect();
         let mut order: Vec<(Cost, usize)> =
             (0..needs.len()).map(|task| (-(self.class(task) as Cost), task)).collect();
-        order.order();
+        order.sort();
         self.order = order.into_iter().map(|(_, task)| task).collect();
 
         self.onward = vec![[0; 2]; needs.len() + 1];

@@ -2,7 +2,6 @@
 
 use crate::gpu_bind::problem::{Matrix, Problem};
 use crate::gpu_bind::split::{Kinds, classify};
-use crate::sort::SharedSort;
 
 /// GPUs that differ in nothing, such as the partitions of a package. A search needs only their
 /// count.
@@ -29,7 +28,7 @@ impl Classes {
     /// GPUs of different colours are never alike. Required ones have colours of their own.
     pub(super) fn new(problem: &Problem, colour: impl Fn(usize) -> usize) -> Self {
         let mut members = twins(&problem.cost, |a, b| colour(a) == colour(b)).members();
-        members.order_by_key(|members| !problem.required[members[0]]);
+        members.sort_by_key(|members| !problem.required[members[0]]);
         let last = |class: usize| members[class][members[class].len() - 1];
         let cost = Matrix::new(members.len(), |a, b| problem.cost.at(members[a][0], last(b)));
         let orbits = twins(&cost, |a, b| {

@@ -7,7 +7,6 @@
 
 use super::classes::Classes;
 use crate::gpu_bind::problem::{Cost, pairs};
-use crate::sort::SharedSort;
 
 struct Level {
     /// The least cost of a pair across clusters.
@@ -113,7 +112,7 @@ impl Levels {
         let mut floors: Vec<Cost> = (0..=most).map(|size| pairs(size) * self.base).collect();
         for level in &self.levels {
             level.count(free, &mut self.counts);
-            self.counts.order();
+            self.counts.sort();
             // Filling the largest cluster first, a GPU crosses to all those of earlier clusters.
             let (mut size, mut crossing) = (0, 0);
             for count in self.counts.iter().rev() {
@@ -145,7 +144,7 @@ impl Levels {
             let required = (0..free.len()).take_while(|class| classes.list[*class].required);
             let owed = required.filter(|class| free[*class] > 0);
             let mut others = owed.filter(|class| enter(level.cluster[*class])).count();
-            self.counts.order();
+            self.counts.sort();
             for count in self.counts.iter().rev() {
                 others += usize::from(needed > 0);
                 needed = needed.saturating_sub(*count);
@@ -174,14 +173,14 @@ fn floors_by_neighbours(classes: &Classes, most: usize) -> Vec<Cost> {
         let others = classes.of.iter().enumerate().filter(|(other, _)| *other != gpu);
         let mut costs: Vec<Cost> =
             others.map(|(_, other)| classes.cost.at(class, *other)).collect();
-        costs.order();
+        costs.sort();
         costs
     };
     let peers: Vec<Vec<Cost>> = (0..classes.list.len()).map(peers_of).collect();
     let mut paid: Vec<(Cost, usize)> = (0..peers.len()).map(|class| (0, class)).collect();
     let floor = |size: usize| {
         paid.iter_mut().for_each(|(sum, class)| *sum += peers[*class][size - 2]);
-        paid.order();
+        paid.sort();
         let each = paid
             .iter()
             .flat_map(|(sum, class)| classes.list[*class].members.iter().map(move |_| sum));
@@ -202,7 +201,7 @@ fn spanning_tree(classes: &Classes) -> Vec<(Cost, usize, usize)> {
             *edge = (*edge).min((classes.cost.at(joined, edge.2), joined, edge.2));
         }
     }
-    edges.order();
+    edges.sort();
     edges
 }
 
@@ -224,10 +223,10 @@ fn most_pairs_within(clusters: &[usize], demand: Demand, rests: &mut Vec<usize>)
             rests.push(rest);
         }
     }
-    rests.order();
+    rests.sort();
 
     let mut task_rests = [(large % widest, larges), (small % widest, smalls)];
-    task_rests.order_by(|a, b| b.cmp(a));
+    task_rests.sort_by(|a, b| b.cmp(a));
     let mut by_task = [(widest, large / widest * larges + small / widest * smalls); 3];
     by_task[1..].copy_from_slice(&task_rests);
 

@@ -3,7 +3,6 @@
 use super::{Groups, Solution, start, tolerated};
 use crate::gpu_bind::problem::{Cost, Problem};
 use crate::gpu_bind::work::{Exhausted, Work};
-use crate::sort::SharedSort;
 
 /// A plan for a problem that was too much for the search.
 pub(super) fn rescue(problem: &Problem, work: &Work) -> Solution {
@@ -40,7 +39,7 @@ pub(super) fn polish(
     };
     while matches!(polisher.pass(), Ok(true)) {}
     let worst = seats.map(|seat| polisher.links[seat] * polisher.factors[seat]).max();
-    solution.groups.iter_mut().for_each(|group| group.order());
+    solution.groups.iter_mut().for_each(|group| group.sort());
     worst.unwrap_or(0)
 }
 

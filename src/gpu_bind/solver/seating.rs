@@ -13,7 +13,6 @@ use crate::gpu_bind::problem::{Cost, Problem};
 use crate::gpu_bind::split::{Kinds, classify};
 use crate::gpu_bind::transport::{Column, Shipment};
 use crate::gpu_bind::work::{Exhausted, Work};
-use crate::sort::SharedSort;
 
 /// How far down the criteria a plan is the best. Each goal keeps to the optimum of those before it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -111,9 +110,9 @@ impl<'a> Seating<'a> {
             samples().map(|gpu| ideal.idle_excess(columns.of[gpu])).collect();
         let mut by_idle_excess: Vec<_> = idle_excess.iter().copied().zip(0..).collect();
         by_idle_excess.retain(|(_, class): &(Cost, usize)| !classes.list[*class].required);
-        by_idle_excess.order();
+        by_idle_excess.sort();
         let mut by_siblings: Vec<_> = samples().map(|gpu| problem.siblings[gpu]).zip(0..).collect();
-        by_siblings.order();
+        by_siblings.sort();
         let (needed, demand) = (seats.iter().map(|seat| seat.size).sum(), links.demand);
         Ok(Self {
             problem,
@@ -200,7 +199,7 @@ impl<'a> Seating<'a> {
             let end = members.len() - self.free[pick.class];
             gpus.extend_from_slice(&members[end - pick.count..end]);
         }
-        gpus.order();
+        gpus.sort();
         gpus
     }
 

@@ -7,7 +7,6 @@
 //! There are many ways to cut. Each gets an estimate, and only the most promising are laid out.
 
 use super::{Axis, Grid};
-use crate::sort::SharedSort;
 
 /// How many ranks are laid out in all the tries together, within these counts of tries.
 const RANKS_TRIED: usize = 2_000_000;
@@ -103,7 +102,7 @@ impl Strips {
             let out_of_step = self.per_node / gcd(size, self.per_node);
             queue.push((out_of_step as u64) << 32 | strip as u64);
         }
-        queue.order();
+        queue.sort();
 
         let (mut order, mut node, mut room) = (order.iter(), 0, 0);
         for (turn, strip) in queue.into_iter().enumerate() {

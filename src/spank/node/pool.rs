@@ -1,7 +1,6 @@
 //! The CPUs that Slurm gave a step on this node, from which `cores=` takes.
 
 use crate::idset::IdSet;
-use crate::sort::SharedSort;
 use crate::topology::Topology;
 
 /// The CPUs of the cores that Slurm numbers so, or `None` if its numbers do not fit the node.
@@ -15,7 +14,7 @@ pub(super) fn of_cores(
 ) -> Option<IdSet> {
     // Slurm numbers the cores as hwloc does: depth first, and each level by its lowest CPU.
     let mut cores: Vec<&IdSet> = node.cores().iter().collect();
-    cores.order_by_key(|core| {
+    cores.sort_by_key(|core| {
         let numa = node.numa().iter().find(|numa| numa.cpus.overlap(core) > 0);
         let socket = numa.and_then(|numa| numa.socket);
         let of_socket = node.numa().iter().filter(|other| other.socket == socket);

@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use super::pci::Bus;
-use crate::sort::SharedSort;
 use crate::sys::tree::Entry;
 use crate::topology::facts::{Claim, GpuFacts, pairs};
 use crate::topology::{Error, Facts, PciAddress, Vendor, catalog, limits};
@@ -115,7 +114,7 @@ pub(super) fn cards(root: &Entry<'_>, bus: &Bus<'_>) -> Vec<Card> {
         });
         cards.extend(gpus.take(limits::GPUS + 1).map(|device| open(device.address)));
     }
-    cards.order_by_key(|card| card.whole.gpu.pci);
+    cards.sort_by_key(|card| card.whole.gpu.pci);
     cards
 }
 

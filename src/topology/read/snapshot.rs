@@ -12,7 +12,6 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use self::adapters::AdapterEntry;
 use super::paste;
 use crate::idset::IdSet;
-use crate::sort::SharedSort;
 use crate::syntax::{SyntaxError, quoted};
 use crate::topology::facts::{Claim, Facts, GpuFacts, pairs};
 use crate::topology::{Error, Gpu, GpuIndex, Link, LinkKind, PciAddress, Topology, Vendor, limits};
@@ -241,7 +240,7 @@ impl LinkEntry {
 
 impl Snapshot {
     fn into_facts(mut self) -> Result<Facts, Error> {
-        self.gpus.order_by_key(|gpu| gpu.index);
+        self.gpus.sort_by_key(|gpu| gpu.index);
         if let Some((at, gpu)) = self.gpus.iter().enumerate().find(|(at, gpu)| gpu.index != *at) {
             return Err(Error::new(if gpu.index < at {
                 format!("GPU {} is listed twice", gpu.index)

@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{at_most, rate};
 use crate::idset::IdSet;
-use crate::sort::SharedSort;
 use crate::syntax::quoted;
 use crate::topology::adapters::{Adapter, AdapterKind, LinkLayer, Port, PortState};
 use crate::topology::{Distance, Error, PciAddress, limits};
@@ -94,7 +93,7 @@ impl AdapterEntry {
                 }
             }
         }
-        self.ports.order_by_key(|port| port.number);
+        self.ports.sort_by_key(|port| port.number);
         if let Some(pair) = self.ports.windows(2).find(|pair| pair[0].number == pair[1].number) {
             return refuse(format!("port {} is listed twice", pair[0].number));
         }
