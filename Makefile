@@ -11,7 +11,7 @@ BUILT := $(abspath $(CARGO_TARGET_DIR))/dist
 RELEASED := $(abspath $(CARGO_TARGET_DIR))/$(RELEASE)
 PACKAGES := $(abspath $(CARGO_TARGET_DIR))/packages
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src kernels -type f)
+SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src crates/node crates/gpu crates/counters kernels -type f)
 ON_SLURM := --test slurm --test prolog
 
 .PHONY: all demo test test-deployment test-releases test-gpu lint check-aarch64 deny bench fuzz kernels \
@@ -24,7 +24,8 @@ all: $(BUILT)/libtopobind.so $(BUILT)/topobind
 # Alone, and without the command's parts: cargo optimises across crates only for a single crate type.
 $(BUILT)/libtopobind.so: $(SOURCES)
 	@scripts/install-packages build
-	cargo rustc --locked --lib --crate-type cdylib --profile plugin --no-default-features --features spank
+	cargo rustc --locked --lib --crate-type cdylib --profile plugin --no-default-features --features spank \
+	    --config 'build.rustflags = ["--cfg", "plugin_only"]'
 	@install -D $(CARGO_TARGET_DIR)/plugin/libtopobind.so $@
 
 $(BUILT)/topobind: $(SOURCES)
@@ -38,7 +39,7 @@ demo:
 
 test: all
 	@scripts/install-packages test
-	cargo test --locked --no-fail-fast
+	cargo test --locked --no-fail-fast --workspace
 
 test-deployment: test-releases
 	@scripts/install-packages deb rpm guest frameworks

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use common::{PROGRAM, best, corpus, row_under, section};
-use topobind::counters::{Blocks, Library, plan};
+use topobind_counters::{Blocks, Library, plan};
 
 const LIMIT: Duration = Duration::from_millis(50);
 

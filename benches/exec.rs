@@ -1,14 +1,12 @@
 //! What `topobind exec` adds to the start of a rank, beside the wrapper script that it replaces.
 
 mod common;
-#[path = "../tests/fixtures/sysfs.rs"]
-mod sysfs;
-
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use common::{row, row_under, section, show};
+use topobind_testkit::sysfs;
 
 const RUNS: usize = 301;
 /// The usual shape of such a script. This machine may have only NUMA node 0.

@@ -1,25 +1,14 @@
 //! Benchmark: the check's own work, and `compare` on a large cluster.
 
-#[path = "../tests/common/mod.rs"]
-mod common;
-#[path = "../tests/fixtures/cuda.rs"]
-mod cuda;
+use topobind_testkit::{common, cuda, nvml, rocm, sdk, sysfs};
 #[path = "common/mod.rs"]
 mod figures;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/health/machines.rs"]
 mod machines;
-#[path = "../tests/fixtures/nvml.rs"]
-mod nvml;
-#[path = "../tests/fixtures/rocm.rs"]
-mod rocm;
-#[path = "../tests/fixtures/sdk.rs"]
-mod sdk;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/health/support.rs"]
 mod support;
-#[path = "../tests/fixtures/sysfs.rs"]
-mod sysfs;
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
@@ -30,9 +19,9 @@ use std::time::{Duration, Instant};
 use common::PROGRAM;
 use machines::{Amd, Nvidia};
 use topobind::bench_hook::{self, Job};
-use topobind::check::judge::criteria::Criteria;
 use topobind::config::Config;
-use topobind::health::DEFAULT_DEADLINE;
+use topobind_gpu::check::judge::criteria::Criteria;
+use topobind_node::deadlines::DEFAULT_DEADLINE;
 
 const NODES: usize = 10_000;
 /// How many nodes write to the stream at the same time.

@@ -4,8 +4,7 @@
 
 #[path = "../tests/limits/cases.rs"]
 mod cases;
-#[path = "../tests/common/mod.rs"]
-mod common;
+use topobind_testkit::common;
 #[path = "common/mod.rs"]
 mod report;
 

@@ -10,8 +10,8 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::json;
 use topobind::gpu_bind::{self, Rank, Request, Step};
-use topobind::idset::IdSet;
-use topobind::topology::{GpuIndex, Topology};
+use topobind_node::idset::IdSet;
+use topobind_node::topology::{GpuIndex, Topology};
 
 /// How Slurm may have bound the tasks.
 #[derive(Clone, Copy, Debug)]

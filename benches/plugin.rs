@@ -1,13 +1,8 @@
 //! The plugin's own work, timed inside a real slurmstepd by a plugin on each side of it.
 
-#[path = "../tests/cluster/mod.rs"]
-mod cluster;
-#[path = "../tests/common/mod.rs"]
-mod common;
+use topobind_testkit::{cluster, common, sysfs};
 #[path = "common/mod.rs"]
 mod figures;
-#[path = "../tests/fixtures/sysfs.rs"]
-mod sysfs;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;

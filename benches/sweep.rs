@@ -7,9 +7,9 @@ mod cuda;
 use std::process::Command;
 use std::time::Duration;
 
-use topobind::sweep::links::Links;
-use topobind::sweep::{self, BackendKind, Options, Program, Setup, config};
-use topobind::topology::{self, GpuIndex};
+use topobind_gpu::sweep::links::Links;
+use topobind_gpu::sweep::{self, BackendKind, Options, Program, Setup, config};
+use topobind_node::topology::{self, GpuIndex};
 
 /// Several times any processor's last cache.
 const MIB: usize = 512;

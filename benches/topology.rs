@@ -1,15 +1,10 @@
 //! Benchmark: reading a node from each source, growth with the input, and refusing what is too large.
 
-#[path = "../tests/common/mod.rs"]
-mod common;
-#[path = "../tests/fixtures/nvml.rs"]
-mod nvml;
+use topobind_testkit::{common, nvml, sysfs};
 #[path = "common/mod.rs"]
 mod report;
 #[path = "../tests/topology/samples.rs"]
 mod samples;
-#[path = "../tests/fixtures/sysfs.rs"]
-mod sysfs;
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::fs;
@@ -19,8 +14,8 @@ use std::time::Duration;
 
 use report::{best, row, row_under, section, show};
 use rustix::time::{ClockId, clock_gettime};
-use topobind::topology::read::archive;
-use topobind::topology::{self, Facts, Topology, live};
+use topobind_node::topology::read::archive;
+use topobind_node::topology::{self, Facts, Topology, live};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 

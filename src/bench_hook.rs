@@ -8,14 +8,18 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use topobind_node::deadlines::DEFAULT_DEADLINE;
+use topobind_node::deadlines::OVERRUN;
+use topobind_node::drain;
+use topobind_node::idset::IdSet;
+use topobind_node::slurm::controller::{self, Controller, is_node_name};
+use topobind_node::syntax::quoted;
+use topobind_node::sys::store::Store;
+use topobind_node::sys::{child, trust};
+use topobind_node::verdict::SYSLOG_VARIABLE;
+use topobind_node::verdict::{Summary, Verdict, Warnings, one_line};
+
 use crate::config::{CheckMode, Config};
-use crate::health::verdict::{Summary, Verdict, Warnings, one_line};
-use crate::health::{DEFAULT_DEADLINE, OVERRUN, SYSLOG_VARIABLE, drain};
-use crate::idset::IdSet;
-use crate::slurm::controller::{self, Controller, is_node_name};
-use crate::syntax::quoted;
-use crate::sys::store::Store;
-use crate::sys::{child, trust};
 
 /// How long after its deadline the command may take to report.
 const COMMAND_GRACE: Duration = Duration::from_millis(800);

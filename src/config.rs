@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use topobind_node::syntax::quoted;
+use topobind_node::sys::store;
+use topobind_node::topology::Topology;
+
 use crate::gpu_bind::Request;
-use crate::syntax::quoted;
-use crate::sys::store;
-use crate::topology::Topology;
 
 const KEYS: &str = "view, env, cpus, weights, for, cores, mem, nic, default, rewrite, pmix, \
                     topology, state, program, prolog, epilog, deadline, floor, backend, faults, prometheus";

@@ -4,13 +4,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-
-use crate::sys::child;
-use crate::topology::{GpuIndex, Topology};
+use topobind_node::sys::child;
+use topobind_node::topology::{GpuIndex, Topology};
 
 /// A node's topology, and how Slurm's GPUs relate to it.
 #[derive(Serialize, Deserialize)]
-pub struct SlurmNode {
+pub struct Inventory {
     #[serde(serialize_with = "Topology::serialize_compact")]
     pub topology: Topology,
     /// The GPUs that gres.conf leaves out.
@@ -24,7 +23,7 @@ pub struct SlurmNode {
     pub provisional: bool,
 }
 
-impl SlurmNode {
+impl Inventory {
     /// How long the plugin waits for the command. It is below Slurm's default `MessageTimeout` of
     /// 10 s, which a starting step has to beat.
     pub const DEADLINE: Duration = Duration::from_secs(5);

@@ -4,12 +4,13 @@ mod layout;
 mod svg;
 pub mod words;
 
-use crate::gpu_bind::{Memory, Plan, TaskPlan};
-use crate::idset::IdSet;
-use crate::topology::{Gpu, Link, LinkKind, Topology};
 use layout::{Card, GAP, HOST_HEIGHT, Host, Layout, MARGIN};
 use svg::{Area, Font, Svg};
+use topobind_node::idset::IdSet;
+use topobind_node::topology::{Gpu, Link, LinkKind, Topology};
 use words::Package;
+
+use crate::gpu_bind::{Memory, Plan, TaskPlan};
 
 const INK: &str = "#1f2933";
 const FAINT_INK: &str = "#5f6b76";

@@ -20,9 +20,10 @@ mod logger;
 pub mod node;
 mod rendezvous;
 
+use ffi::{Call, Context};
+
 use crate::bench_hook::{self, Admission, Job};
 use crate::config::{CheckMode, Config};
-use ffi::{Call, Context};
 
 fn init(call: &Call) {
     logger::install(call.context());

@@ -6,8 +6,8 @@
 use std::ffi::{CStr, c_char, c_int, c_uint};
 
 use libloading::Library;
-use topobind::driver::host::with_memory_on;
-use topobind::topology::{GpuIndex, Topology};
+use topobind_gpu::driver::host::with_memory_on;
+use topobind_node::topology::{GpuIndex, Topology};
 
 pub const BYTES: usize = 256 << 20;
 const NOT_READY: c_int = 600;

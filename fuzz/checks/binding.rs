@@ -1,12 +1,12 @@
 //! What the plugin reads from a job: requests, command lines, batch scripts and variables.
 
 use topobind::gpu_bind::Request;
-use topobind::spank::binding::{Binding, Form, gpus_per_task};
-use topobind::spank::carrier;
-use topobind::spank::client::directive;
-use topobind::spank::client::scan::{Client, Options, scan};
-use topobind::spank::node::ranks::{Clues, Place};
-use topobind::topology::visibility::{Device, StepVariables, Visibility};
+use topobind::plugin::binding::{Binding, Form, gpus_per_task};
+use topobind::plugin::carrier;
+use topobind::plugin::client::directive;
+use topobind::plugin::client::scan::{Client, Options, scan};
+use topobind::plugin::node::ranks::{Clues, Place};
+use topobind_node::topology::visibility::{Device, StepVariables, Visibility};
 
 use super::{MI250X, assert_distinct, assert_one_line, assert_round_trip, text};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 
-use topobind::counters::{Blocks, Library, plan, presets, rocprof_input, tags};
+use topobind_counters::{Blocks, Library, plan, presets, rocprof_input, tags};
 
 use super::{accepted, assert_distinct, halves, text};
 

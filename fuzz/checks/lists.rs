@@ -1,9 +1,9 @@
 //! One-line notations: sets of ids, CPU masks, PCI addresses, host lists and task counts.
 
-use topobind::idset::IdSet;
 use topobind::pmix_map::{MAX_NODES, parse_task_counts};
-use topobind::slurm::hostlist;
-use topobind::topology::PciAddress;
+use topobind_node::idset::IdSet;
+use topobind_node::slurm::hostlist;
+use topobind_node::topology::PciAddress;
 
 use super::{accepted, assert_round_trip, text};
 

@@ -16,7 +16,7 @@ use std::borrow::Cow;
 use std::fmt::Display;
 use std::sync::LazyLock;
 
-use topobind::topology::Topology;
+use topobind_node::topology::Topology;
 
 /// A check of some bytes.
 pub type Check = fn(&[u8]) -> bool;
@@ -50,7 +50,7 @@ static MI250X: LazyLock<Topology> = LazyLock::new(|| Topology::builtin("mi250x")
 
 /// The input as the command reads text.
 fn text(input: &[u8]) -> Cow<'_, str> {
-    topobind::syntax::decode(input)
+    topobind_node::syntax::decode(input)
 }
 
 /// Where a check needs two texts, a line of `%%` parts them.

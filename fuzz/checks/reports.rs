@@ -2,8 +2,8 @@
 
 use std::io::BufReader;
 
-use topobind::check::compare::Fleet;
-use topobind::check::run::sysfs;
+use topobind_gpu::check::compare::Fleet;
+use topobind_gpu::check::run::sysfs;
 
 use super::{accepted, text};
 

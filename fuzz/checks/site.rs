@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use topobind::config::{CheckMode, Config};
-use topobind::slurm::conf::{ConfFile, GresGpus};
-use topobind::slurm::controller::NodeStatus;
-use topobind::slurm::plugstack::Stack;
-use topobind::slurm::release::Release;
-use topobind::topology::BUILTIN_NAMES;
+use topobind_node::slurm::conf::{ConfFile, GresGpus};
+use topobind_node::slurm::controller::NodeStatus;
+use topobind_node::slurm::plugstack::Stack;
+use topobind_node::slurm::release::Release;
+use topobind_node::topology::BUILTIN_NAMES;
 
 use super::{accepted, assert_one_line, halves, text};
 

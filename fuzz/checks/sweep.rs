@@ -1,7 +1,7 @@
 //! The sweep's config files, and the simulator's faults.
 
-use topobind::sweep::backend::Fault;
-use topobind::sweep::config::{self, Entry, MOST_AT_ONCE};
+use topobind_gpu::sweep::backend::Fault;
+use topobind_gpu::sweep::config::{self, Entry, MOST_AT_ONCE};
 
 use super::{MI250X, accepted, assert_round_trip, text};
 

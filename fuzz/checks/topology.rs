@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use topobind::gpu_bind::{self, PlanError, Rank, Request, Step};
-use topobind::idset::IdSet;
 use topobind::picture;
-use topobind::topology::read::archive;
-use topobind::topology::{Facts, GpuIndex, Topology, limits};
+use topobind_node::idset::IdSet;
+use topobind_node::topology::read::archive;
+use topobind_node::topology::{Facts, GpuIndex, Topology, limits};
 
 use super::{accepted, assert_distinct, halves, svg, text};
 

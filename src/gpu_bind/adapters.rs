@@ -1,9 +1,10 @@
 //! `nic=near`: a network port for each GPU of each task, and the variables that name it.
 
+use topobind_node::topology::{Adapter, AdapterKind, Candidate, GpuIndex, Port, Topology};
+
 use super::Step;
 use super::environment::{Variables, list};
 use super::inherited::{CRAY_MAPPING, CRAY_POLICY, CXI_DEVICES, Inherited, UCX_DEVICES};
-use crate::topology::{Adapter, AdapterKind, Candidate, GpuIndex, Port, Topology};
 
 /// Every task gets Cray MPICH's list of all tasks, so it is left out for more than this.
 const MOST_MAPPED_TASKS: usize = 1024;

@@ -1,10 +1,11 @@
 //! Tasks that are remote from their GPUs or split over NUMA nodes, and what would help.
 
+use topobind_node::idset::IdSet;
+use topobind_node::topology::{GpuIndex, Topology};
+
 use super::TaskPlan;
 use super::environment::list;
 use super::locality::Locality;
-use crate::idset::IdSet;
-use crate::topology::{GpuIndex, Topology};
 
 /// The NUMA nodes that hold some CPUs, rising.
 #[doc(hidden)]

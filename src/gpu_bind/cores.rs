@@ -11,14 +11,15 @@ mod fit;
 mod pool;
 mod search;
 
+use deal::{Deal, Dealer, Need, Nodes};
+use pool::{Pool, Units};
+use topobind_node::idset::IdSet;
+use topobind_node::topology::{GpuIndex, Topology};
+
 use super::locality::Localities;
 use super::problem::Cost;
 use super::split::even_shares;
 use super::{Cores, Step};
-use crate::idset::IdSet;
-use crate::topology::{GpuIndex, Topology};
-use deal::{Deal, Dealer, Need, Nodes};
-use pool::{Pool, Units};
 
 /// The tasks' new CPUs.
 pub(super) struct Masks {

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
+use topobind_node::topology::visibility::{self, AmdList};
+use topobind_node::topology::{Gpu, Topology, Vendor};
+
 use super::{Env, Request, Step, View};
-use crate::topology::visibility::{self, AmdList};
-use crate::topology::{Gpu, Topology, Vendor};
 
 pub(super) type Variables = BTreeMap<&'static str, Option<String>>;
 

@@ -1,7 +1,7 @@
 //! How far CPUs are from a GPU.
 
-use crate::idset::IdSet;
-use crate::topology::{GpuIndex, Topology};
+use topobind_node::idset::IdSet;
+use topobind_node::topology::{GpuIndex, Topology};
 
 /// The CPUs of a node as seen from one GPU.
 #[derive(Debug)]

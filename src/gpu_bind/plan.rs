@@ -1,6 +1,8 @@
 //! A plan, and how it is put together.
 
 use serde::Serialize;
+use topobind_node::idset::IdSet;
+use topobind_node::topology::{GpuIndex, Topology};
 
 use super::adapters::Ports;
 use super::cores::{Masks, Shares};
@@ -10,9 +12,7 @@ use super::problem::Problem;
 use super::solver::{self, Solution};
 use super::split::even_shares;
 use super::{Memory, Nic, Request, SlowestLink, Step, TaskPlan, advice, frameworks};
-use crate::idset::IdSet;
 use crate::pmix_map::grid::{Grid, GridError};
-use crate::topology::{GpuIndex, Topology};
 
 /// The most tasks on one node. Slurm allows no more.
 const MAX_TASKS: usize = 65_536;

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use topobind_node::topology::{GpuIndex, LinkKind, Topology};
+
 use super::locality::Localities;
 use super::split::{Kinds, classify};
 use super::{Request, Step, View, Weights};
-use crate::topology::{GpuIndex, LinkKind, Topology};
 
 /// Any of the sums that the criteria compare.
 pub(super) type Cost = i64;
@@ -161,7 +162,7 @@ fn pair_cost(topology: &Topology, weights: Weights, a: GpuIndex, b: GpuIndex) ->
             let kind = match link.kind {
                 LinkKind::Package | LinkKind::Xgmi | LinkKind::Nvlink | LinkKind::Nvswitch => 10,
                 LinkKind::Pcie => 40,
-                LinkKind::Unknown => 50,
+                _ => 50,
             };
             same(link.kind == LinkKind::Package)
                 + kind

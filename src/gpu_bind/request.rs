@@ -9,10 +9,10 @@ use nom::bytes::complete::tag_no_case;
 use nom::character::complete::char;
 use nom::combinator::{eof, opt, rest};
 use nom::sequence::preceded;
+use topobind_node::syntax::quoted;
 
 use super::keys::{Choice, Cores, Cpus, Env, Memory, Nic, Preset, View, Weights};
 use crate::pmix_map::grid::{Grid, Shape};
-use crate::syntax::quoted;
 
 const KEYS: &str = "gpus, view, env, cpus, weights, verbose, for, cores, mem, nic, grid, traffic";
 /// The longest request that is read, in bytes.

@@ -40,12 +40,13 @@ mod small;
 mod start;
 pub(super) mod traffic;
 
-use super::problem::{Cost, Matrix, Problem};
-use super::work::{Exhausted, Work};
 use classes::Classes;
 use levels::Levels;
 use links::Links;
 use seating::{Goal, Seating};
+
+use super::problem::{Cost, Matrix, Problem};
+use super::work::{Exhausted, Work};
 
 /// The steps allowed to each search. Enough for any 16 GPUs.
 const SEARCH_STEPS: usize = 60_000_000;

@@ -3,11 +3,11 @@
 use std::fmt;
 
 use serde::Serialize;
+use topobind_node::idset::IdSet;
+use topobind_node::topology::visibility::Visibility;
+use topobind_node::topology::{GpuIndex, Topology};
 
 use super::inherited::Inherited;
-use crate::idset::IdSet;
-use crate::topology::visibility::Visibility;
-use crate::topology::{GpuIndex, Topology};
 
 /// A task's number in the whole job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
@@ -31,7 +31,7 @@ impl fmt::Display for Rank {
 ///     .task(Rank(2), "0-7".parse()?)
 ///     .task(Rank(3), "8-15".parse()?)
 ///     .job_tasks(8);
-/// # Ok::<(), topobind::syntax::SyntaxError>(())
+/// # Ok::<(), topobind_node::syntax::SyntaxError>(())
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Step {

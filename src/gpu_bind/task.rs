@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
+use topobind_node::idset::IdSet;
+use topobind_node::sys::placement::MemoryPolicy;
+use topobind_node::topology::{GpuIndex, LinkKind};
 
 use super::environment::list;
 use super::{Memory, Rank};
-use crate::idset::IdSet;
-use crate::sys::placement::MemoryPolicy;
-use crate::topology::{GpuIndex, LinkKind};
 
 /// What one task gets. It displays as the one line that `verbose` prints.
 #[derive(Clone, Debug, PartialEq, Serialize)]

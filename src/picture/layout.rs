@@ -1,9 +1,10 @@
 //! Where things go: two rows of NUMA nodes that face each other across a band of links.
 
+use topobind_node::idset::IdSet;
+use topobind_node::topology::Topology;
+
 use super::svg::Area;
 use super::words::Package;
-use crate::idset::IdSet;
-use crate::topology::Topology;
 
 pub(super) const MARGIN: f64 = 20.0;
 /// The room around a package, and between NUMA nodes.

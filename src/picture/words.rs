@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use crate::idset::IdSet;
-use crate::topology::{Gpu, Link, LinkKind, Topology};
+use topobind_node::idset::IdSet;
+use topobind_node::topology::{Gpu, Link, LinkKind, Topology};
 
 /// A GPU, or the partitions of one. It displays as their indices.
 pub struct Package<'a> {
@@ -79,10 +79,10 @@ pub fn link(link: &Link) -> String {
         LinkKind::Package => return "partitions of one GPU".to_owned(),
         LinkKind::Xgmi if !link.direct => return "XGMI, routed through other GPUs".to_owned(),
         LinkKind::Pcie => return "PCIe".to_owned(),
-        LinkKind::Unknown => return "not recorded".to_owned(),
         LinkKind::Xgmi => "XGMI",
         LinkKind::Nvlink => "NVLink",
         LinkKind::Nvswitch => "NVSwitch",
+        _ => return "not recorded".to_owned(),
     };
     link.width.map_or_else(|| kind.to_owned(), |width| format!("{kind} x{width}"))
 }

@@ -9,6 +9,10 @@ pub mod scan;
 use std::fmt::Display;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
+use options::{Choice, Given};
+use scan::{Client, Options};
+use topobind_node::topology::visibility::{self, own_variable};
+
 use super::binding::{Binding, Form};
 use super::carrier::{self, Component, Origin};
 use super::ffi::Context;
@@ -18,9 +22,6 @@ use super::{daemons, guard, leftovers, rendezvous};
 use crate::config::Config;
 use crate::gpu_bind::{Cpus, Request, View};
 use crate::pmix_map::grid::Grid;
-use crate::topology::visibility::{self, own_variable};
-use options::{Choice, Given};
-use scan::{Client, Options};
 
 /// Where Slurm keeps `--gpu-topo` for the commands inside an allocation.
 const INHERITED_OPTION: &str = "_SLURM_SPANK_OPTION_topobind_gpu_topo";

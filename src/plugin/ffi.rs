@@ -9,11 +9,9 @@ pub(super) mod pmix;
 use std::ffi::{CStr, CString, c_char, c_long};
 use std::sync::OnceLock;
 
-use libloading::os::unix::Library;
-
 pub(super) use call::{Call, Context};
-
-use crate::slurm::release::Release;
+use libloading::os::unix::Library;
+use topobind_node::slurm::release::Release;
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks, reason = "written by bindgen")]
 mod sys {

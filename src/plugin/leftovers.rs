@@ -1,7 +1,8 @@
 //! What a placed task's variables leave behind in a step or job that the task starts.
 
+use topobind_node::topology::visibility;
+
 use crate::gpu_bind;
-use crate::topology::visibility;
 
 pub(super) const PROCESS_MAP: &str = "TOPOBIND_PROCESS_MAP";
 /// Every placed task has it.

@@ -5,9 +5,9 @@ use std::fmt::Display;
 use nom::Parser;
 use nom::bytes::complete::tag_no_case;
 use nom::character::complete::digit1;
+use topobind_node::syntax::SyntaxError;
 
 use super::MAX_TEXT;
-use crate::syntax::SyntaxError;
 
 type Failed<'a> = nom::error::Error<&'a str>;
 

@@ -1,10 +1,11 @@
 //! The layouts that `srun --distribution` makes from each node's task count.
 
+use topobind_node::syntax::SyntaxError;
+
 use super::block::Block;
 use super::builder::Builder;
 use super::cursor::Cursor;
 use super::{LayoutError, MAX_NODES, MAX_TASKS, ProcessMap};
-use crate::syntax::SyntaxError;
 
 impl ProcessMap {
     /// Each node in turn takes all of its ranks. `counts` has an entry for each node.
@@ -64,7 +65,7 @@ fn spans(counts: &[u32]) -> Result<Vec<Block>, LayoutError> {
 ///
 /// ```
 /// assert_eq!(topobind::pmix_map::parse_task_counts("2(x3),1")?, [2, 2, 2, 1]);
-/// # Ok::<(), topobind::syntax::SyntaxError>(())
+/// # Ok::<(), topobind_node::syntax::SyntaxError>(())
 /// ```
 pub fn parse_task_counts(text: &str) -> Result<Vec<u32>, SyntaxError> {
     let mut at = Cursor::pasted(text)?;

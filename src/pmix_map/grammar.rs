@@ -8,10 +8,11 @@
 //! row    = "[" node "," count "," depth "," times "]"
 //! ```
 
+use topobind_node::syntax::SyntaxError;
+
 use super::MAX_NESTING;
 use super::block::Block;
 use super::cursor::Cursor;
-use crate::syntax::SyntaxError;
 
 /// A piece of a map as it was written.
 #[derive(Clone, Copy)]

@@ -7,8 +7,9 @@ mod strips;
 
 use std::fmt;
 
-use super::{LayoutError, ProcessMap};
 use strips::Strips;
+
+use super::{LayoutError, ProcessMap};
 
 /// The most dimensions of a grid.
 pub const MAX_DIMENSIONS: usize = 8;

@@ -6,12 +6,13 @@ use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 
+use topobind_node::slurm::hostlist;
+use topobind_node::syntax::{SyntaxError, quoted};
+
 use super::block::Block;
 use super::builder::Builder;
 use super::cursor::Cursor;
 use super::{LayoutError, MAX_BLOCKS, MAX_NODES, MAX_TASKS, ProcessMap};
-use crate::slurm::hostlist;
-use crate::syntax::{SyntaxError, quoted};
 
 /// A layout, and the name of each node if it was given by names.
 #[derive(Debug)]

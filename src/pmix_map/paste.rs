@@ -5,10 +5,10 @@ use nom::branch::alt;
 use nom::bytes::complete::{tag, tag_no_case};
 use nom::character::complete::{char, digit1, multispace0, one_of};
 use nom::combinator::{opt, recognize};
+use topobind_node::syntax::SyntaxError;
 
 use super::cursor::Cursor;
 use super::grammar::{self, Sink};
-use crate::syntax::SyntaxError;
 
 /// The most bytes of other text on either side of a map.
 const MAX_AROUND: usize = 16 << 20;

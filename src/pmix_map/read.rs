@@ -1,11 +1,12 @@
 //! From a map's text to the map.
 
+use topobind_node::syntax::SyntaxError;
+
 use super::block::Block;
 use super::builder::Builder;
 use super::cursor::Cursor;
 use super::grammar::{self, Item};
 use super::{LayoutError, MAX_NODES, MAX_TASKS, MAX_TEXT, ProcessMap, paste};
-use crate::syntax::SyntaxError;
 
 impl ProcessMap {
     /// Reads a map in any [dialect](super::Dialect). `None` is a launcher's way of saying that it
@@ -24,7 +25,7 @@ impl ProcessMap {
     /// let map = ProcessMap::parse("(vector,(1,2,1),(0,3,1))", Some(8))?.expect("not empty");
     /// assert_eq!(map.to_nodes(), [1, 2, 0, 1, 2, 0, 1, 2]);
     /// assert_eq!(ProcessMap::parse("", None)?, None);
-    /// # Ok::<(), topobind::syntax::SyntaxError>(())
+    /// # Ok::<(), topobind_node::syntax::SyntaxError>(())
     /// ```
     pub fn parse(text: &str, tasks: Option<u32>) -> Result<Option<Self>, SyntaxError> {
         Self::parse_within(text, tasks, MAX_NODES)

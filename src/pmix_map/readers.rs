@@ -5,12 +5,13 @@
 
 use std::fmt::{self, Write};
 
+use topobind_node::syntax::SyntaxError;
+
 use super::block::Block;
 use super::cursor::Cursor;
 use super::grammar::{self, Item};
 use super::read::Assembler;
 use super::{Dialect, LayoutError, ProcessMap};
-use crate::syntax::SyntaxError;
 
 /// The bytes that PMI allows a value, with its closing NUL.
 pub const PMI_VALUE_SIZE: usize = 1024;

@@ -120,13 +120,13 @@ fn every_format_gives_every_architecture_its_derived_metrics() {
     let Some(directory) = corpus("counters") else { return };
     for defs in [ROCPROFILER, SDK_XML, SDK_YAML] {
         let paths: Vec<_> = defs.split(' ').map(|file| directory.join(file)).collect();
-        let library = topobind::counters::Library::load(&paths).unwrap();
+        let library = topobind_counters::Library::load(&paths).unwrap();
         assert!(library.architectures().len() > 15);
         for arch in library.architectures() {
             let catalog = library.catalog(&arch).unwrap();
-            let (names, lacking) = topobind::counters::presets::derived(&catalog);
-            let blocks = topobind::counters::Blocks::of(&catalog);
-            let plan = topobind::counters::plan(&catalog, &blocks, &names).unwrap();
+            let (names, lacking) = topobind_counters::presets::derived(&catalog);
+            let blocks = topobind_counters::Blocks::of(&catalog);
+            let plan = topobind_counters::plan(&catalog, &blocks, &names).unwrap();
             assert_eq!(
                 plan.passes.iter().map(|pass| pass.metrics.len()).sum::<usize>(),
                 names.len()

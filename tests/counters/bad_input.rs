@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::sample::select;
-use topobind::counters::{
+use topobind_counters::{
     Blocks, Library, MAX_BYTES, expression, plan, presets, rocprof_input, tags, yaml,
 };
 

@@ -3,8 +3,7 @@
 mod amd_files;
 mod bad_input;
 mod commands;
-#[path = "../common/mod.rs"]
-mod common;
+use topobind_testkit::common;
 mod formats;
 mod made_up;
 #[path = "../maps/mutation.rs"]

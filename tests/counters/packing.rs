@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use proptest::collection::vec;
 use proptest::prelude::*;
-use topobind::counters::{Blocks, Error, Library, plan};
+use topobind_counters::{Blocks, Error, Library, plan};
 
 use crate::Site;
 use crate::made_up::BLOCKS;

@@ -3,10 +3,7 @@
 //! The frameworks are their CPU builds, and all traffic stays on loopback. They take a while to
 //! install, so `make test` leaves them to `make test-deployment`.
 
-#[path = "../cluster/mod.rs"]
-mod cluster;
-#[path = "../common/mod.rs"]
-mod common;
+use topobind_testkit::{cluster, common};
 
 mod launchers;
 mod presets;

@@ -1,14 +1,7 @@
 //! The installed package on a real kernel with cgroup v2, NUMA nodes and PCIe, for ordinary users.
 #![cfg(all(feature = "cli", feature = "spank"))]
 
-#[path = "../cluster/mod.rs"]
-mod cluster;
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../fixtures/nvml.rs"]
-mod nvml;
-#[path = "../fixtures/sysfs.rs"]
-mod sysfs;
+use topobind_testkit::{cluster, common, nvml, sysfs};
 
 mod guest;
 mod machine;

@@ -1,6 +1,6 @@
 //! Cores and memory by the kernel's own account, on a machine with NUMA nodes, SMT and cpusets.
 
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::cluster::fault_lines;
 use crate::guest::Guest;

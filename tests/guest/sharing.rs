@@ -1,6 +1,6 @@
 //! Jobs and steps that share the node, under cgroup v2's device filter.
 
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::cluster::Task;
 use crate::guest::{Guest, pci};

@@ -1,9 +1,9 @@
 //! Baselines, and the weak links that placement learns of.
 
 use serde_json::{Value, json};
-use topobind::health::weak;
-use topobind::sys::store::Store;
-use topobind::topology::GpuIndex;
+use topobind_node::sys::store::Store;
+use topobind_node::topology::GpuIndex;
+use topobind_node::weak_links;
 
 use crate::support::{Node, machine_of, outcome, reason};
 
@@ -93,8 +93,8 @@ fn what_is_stored_of_a_gpu_does_not_hold_for_its_replacement() {
     assert!(replaced.stdout.contains("part of the baseline is for other GPUs"));
 
     for (name, gbps) in [("old", 80.0), ("new", 200.0)] {
-        let mut topology = topobind::topology::load(&[node.path(name)]).unwrap();
-        weak::apply(&Store::new(node.path("state")), &mut topology, true);
+        let mut topology = topobind_node::topology::load(&[node.path(name)]).unwrap();
+        weak_links::apply(&Store::new(node.path("state")), &mut topology, true);
         assert_eq!(topology.link(GpuIndex(0), GpuIndex(1)).gbps, gbps);
     }
 }
@@ -194,7 +194,7 @@ fn simulated_results_never_count_for_the_real_node() {
         node.path("state").read_dir().unwrap().map(|entry| entry.unwrap().file_name()).collect();
     assert_eq!(real, ["simulated"]);
     let mut topology = machine_of("mi250x");
-    weak::apply(&Store::new(node.path("state")), &mut topology, false);
+    weak_links::apply(&Store::new(node.path("state")), &mut topology, false);
     assert_eq!(topology, machine_of("mi250x"));
 }
 

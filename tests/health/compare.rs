@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use topobind::check::compare::Fleet;
+use topobind_gpu::check::compare::Fleet;
 
 use crate::common::{PROGRAM, Run};
 use crate::support::{Node, items, mutated};

@@ -4,9 +4,9 @@ use std::fs;
 
 use proptest::prelude::*;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
-use topobind::check::judge::criteria::Criteria;
-use topobind::check::probe::ProbeConfig;
-use topobind::check::run::sysfs::{counter, link};
+use topobind_gpu::check::judge::criteria::Criteria;
+use topobind_gpu::check::probe::ProbeConfig;
+use topobind_gpu::check::run::sysfs::{counter, link};
 
 use crate::common::Run;
 use crate::nvml::Nvml;

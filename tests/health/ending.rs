@@ -5,12 +5,12 @@ use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
-use topobind::check::judge::criteria::Criteria;
-use topobind::check::probe::Stop;
-use topobind::check::records::carry::Leftovers;
-use topobind::check::run::procedure::Procedure;
-use topobind::check::subject::Route;
-use topobind::sys::store::Store;
+use topobind_gpu::check::judge::criteria::Criteria;
+use topobind_gpu::check::probe::Stop;
+use topobind_gpu::check::records::carry::Leftovers;
+use topobind_gpu::check::run::procedure::Procedure;
+use topobind_gpu::check::subject::Route;
+use topobind_node::sys::store::Store;
 
 use crate::common::Run;
 use crate::holder::waiting_holder;

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use proptest::prelude::*;
 use serde_json::Value;
-use topobind::check::run::kernel_log;
+use topobind_gpu::check::run::kernel_log;
 
 use crate::counters::{GPU, frontier};
 use crate::machines::{Amd, Nvidia};

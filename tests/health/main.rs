@@ -1,18 +1,7 @@
 //! `topobind check` and `topobind compare`, without a cluster.
 #![cfg(feature = "cli")]
 
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../fixtures/cuda.rs"]
-mod cuda;
-#[path = "../fixtures/nvml.rs"]
-mod nvml;
-#[path = "../fixtures/rocm.rs"]
-mod rocm;
-#[path = "../fixtures/sdk.rs"]
-mod sdk;
-#[path = "../fixtures/sysfs.rs"]
-mod sysfs;
+use topobind_testkit::{common, cuda, nvml, rocm, sysfs};
 
 mod baselines;
 mod compare;

@@ -3,8 +3,8 @@
 use std::fs;
 
 use proptest::prelude::*;
-use topobind::slurm::conf::{ConfFile, GresGpus, SlurmConf};
-use topobind::slurm::controller::{NodeStatus, gpus_of_job};
+use topobind_node::slurm::conf::{ConfFile, GresGpus, SlurmConf};
+use topobind_node::slurm::controller::{NodeStatus, gpus_of_job};
 
 use crate::support::{Node, mutated};
 

@@ -1,9 +1,9 @@
 //! Telling a slow link from noise, over many checks in this process.
 
-use topobind::check::judge::criteria::Criteria;
-use topobind::check::probe::{Sample, Stop};
-use topobind::check::subject::Route;
-use topobind::topology::{GpuIndex, Topology};
+use topobind_gpu::check::judge::criteria::Criteria;
+use topobind_gpu::check::probe::{Sample, Stop};
+use topobind_gpu::check::subject::Route;
+use topobind_node::topology::{GpuIndex, Topology};
 
 use crate::support::{examine, machine_of, simulator, summary};
 use crate::{nvml, sysfs};

@@ -7,9 +7,9 @@ use std::process::Stdio;
 use std::time::Instant;
 
 use proptest::prelude::*;
-use topobind::check::records::baseline::Baseline;
-use topobind::health::weak;
-use topobind::sys::store::Store;
+use topobind_gpu::check::records::baseline::Baseline;
+use topobind_node::sys::store::Store;
+use topobind_node::weak_links;
 
 use crate::common::{self, PROGRAM, Run};
 use crate::support::{Node, machine_of, mutated, outcome};
@@ -142,7 +142,7 @@ fn records_with_any_values_never_panic() {
             prop_assert!(baseline.known(&topology).rates.values().all(|rate| rate.gbps > 0.0));
         }
         node.write("state/weak-links.json", links);
-        weak::apply(&Store::new(node.path("state")), &mut topology, false);
+        weak_links::apply(&Store::new(node.path("state")), &mut topology, false);
         let gpus = || topology.gpus().iter().map(|gpu| gpu.index);
         prop_assert!(gpus().all(|a| gpus().all(|b| topology.link(a, b).gbps > 0.0)));
     });

@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 use proptest::prelude::*;
 use serde_json::Value;
 use tempfile::TempDir;
-use topobind::check::evidence::Evidence;
-use topobind::check::judge::Judgement;
-use topobind::check::judge::criteria::Criteria;
-use topobind::check::probe::{Locked, Opening, Probe, ProbeConfig, Round, Stop};
-use topobind::check::run::procedure::Procedure;
-use topobind::check::run::tester::Tester;
-use topobind::check::subject::Route;
-use topobind::topology::{GpuIndex, Topology};
+use topobind_gpu::check::evidence::Evidence;
+use topobind_gpu::check::judge::Judgement;
+use topobind_gpu::check::judge::criteria::Criteria;
+use topobind_gpu::check::probe::{Locked, Opening, Probe, ProbeConfig, Round, Stop};
+use topobind_gpu::check::run::procedure::Procedure;
+use topobind_gpu::check::run::tester::Tester;
+use topobind_gpu::check::subject::Route;
+use topobind_node::topology::{GpuIndex, Topology};
 
 use crate::common::{PROGRAM, Run};
 
@@ -209,7 +209,7 @@ pub fn examine_by(
 
 /// The same form as [`outcome`].
 pub fn summary(judgement: &Judgement) -> String {
-    let finding = |finding: &topobind::check::report::Finding| {
+    let finding = |finding: &topobind_gpu::check::report::Finding| {
         format!(" {}{}", finding.kind.name(), serde_json::json!(finding.subject.gpus()))
     };
     judgement.verdict().to_string() + &judgement.findings.iter().map(finding).collect::<String>()

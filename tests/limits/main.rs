@@ -3,14 +3,9 @@
 
 #[path = "../../fuzz/checks/mod.rs"]
 mod checks;
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../fixtures/nvml.rs"]
-mod nvml;
+use topobind_testkit::{common, nvml, sysfs};
 #[path = "../topology/samples.rs"]
 mod samples;
-#[path = "../fixtures/sysfs.rs"]
-mod sysfs;
 
 mod cases;
 mod markup;

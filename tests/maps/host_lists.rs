@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use proptest::prelude::*;
-use topobind::slurm::hostlist::expand;
+use topobind_node::slurm::hostlist::expand;
 
 use crate::common::Run;
 

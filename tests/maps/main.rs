@@ -2,8 +2,7 @@
 
 mod bad_input;
 mod commands;
-#[path = "../common/mod.rs"]
-mod common;
+use topobind_testkit::common;
 mod host_lists;
 mod layouts;
 mod mutation;

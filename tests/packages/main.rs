@@ -1,15 +1,11 @@
 //! Each way to install ends in something that works away from the checkout.
 #![cfg(all(feature = "cli", feature = "spank"))]
 
-#[path = "../cluster/mod.rs"]
-mod cluster;
-#[path = "../common/mod.rs"]
-mod common;
-
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
+use topobind_testkit::{cluster, common};
 
 use crate::cluster::{Setup, column};
 use crate::common::{Run, output, skip};

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use serde_json::{Value, json};
-use topobind::topology::Topology;
+use topobind_node::topology::Topology;
 
 use crate::common::{PROGRAM, Run, topobind};
 use crate::machines::{builtin, machine, wired};

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 use topobind::gpu_bind::{Plan, Step};
-use topobind::idset::IdSet;
-use topobind::topology::Topology;
+use topobind_node::idset::IdSet;
+use topobind_node::topology::Topology;
 
 use crate::command::{column, has_lines, run};
 use crate::machines::{Dice, builtin, cpus, groups, links, plan, plan_step, with_tasks};

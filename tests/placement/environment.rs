@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use topobind::gpu_bind::{Step, TaskPlan};
-use topobind::topology::GpuIndex;
+use topobind_node::topology::GpuIndex;
 
 use crate::machines::{
     blocks, builtin, groups, indices, machine, plan, plan_step, unbound, with_tasks,

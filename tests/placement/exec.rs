@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use tempfile::TempDir;
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::common::{PROGRAM, Run, compile};
 
@@ -13,7 +13,11 @@ pub struct Shell(TempDir);
 impl Shell {
     pub fn new() -> Self {
         let dir = tempfile::tempdir().unwrap();
-        compile("tests/cluster/shim.c", &dir.path().join("shim.so"), &["-shared", "-fPIC"]);
+        compile(
+            "crates/testkit/cluster/shim.c",
+            &dir.path().join("shim.so"),
+            &["-shared", "-fPIC"],
+        );
         Self(dir)
     }
 
@@ -162,7 +166,7 @@ fn torch_under_mpirun_gets_its_rank_in_the_job_and_a_place_to_meet() {
 /// This machine's own kernel, CPUs and NUMA node 0.
 #[test]
 fn the_kernel_agrees_with_the_plan() {
-    let own: IdSet = topobind::sys::placement::affinity(0).unwrap();
+    let own: IdSet = topobind_node::sys::placement::affinity(0).unwrap();
     let node = serde_json::json!({
         "version": 1, "numa": [{"id": 0, "cpus": own}], "gpus": [{"index": 0, "vendor": "amd", "numa": 0}],
     });

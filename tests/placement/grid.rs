@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use topobind::gpu_bind::{Rank, Step};
-use topobind::topology::{BUILTIN_NAMES, GpuIndex, Topology};
+use topobind_node::topology::{BUILTIN_NAMES, GpuIndex, Topology};
 
 use crate::command::{column, has_lines, run};
 use crate::machines::{

@@ -3,8 +3,8 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 use topobind::gpu_bind::{self, Plan, Rank, Step};
-use topobind::idset::IdSet;
-use topobind::topology::{GpuIndex, Topology};
+use topobind_node::idset::IdSet;
+use topobind_node::topology::{GpuIndex, Topology};
 
 pub fn builtin(name: &str) -> Topology {
     Topology::builtin(name).unwrap()

@@ -1,8 +1,7 @@
 //! Placement: the library's plans, and the subcommands `topo`, `plan`, `exec` and `show`.
 #![cfg(feature = "cli")]
 
-#[path = "../common/mod.rs"]
-mod common;
+use topobind_testkit::common;
 
 mod brute_force;
 mod command;

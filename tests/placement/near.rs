@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use topobind::gpu_bind::Plan;
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::machines::{
     Dice, blocks, builtin, cpus, dice, digits, plan, random_machine, random_masks, unbound, wired,

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 use topobind::gpu_bind::{Rank, Step, Weights};
-use topobind::idset::IdSet;
-use topobind::topology::{GpuIndex, Topology};
+use topobind_node::idset::IdSet;
+use topobind_node::topology::{GpuIndex, Topology};
 
 use crate::common::{corpus, topobind};
 use crate::machines::{

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use topobind::gpu_bind::{self, Plan, Rank, Request, Step, View, Weights};
-use topobind::idset::IdSet;
-use topobind::topology::{GpuIndex, LinkKind, Topology};
+use topobind_node::idset::IdSet;
+use topobind_node::topology::{GpuIndex, LinkKind, Topology};
 
 use crate::machines::{indices, pairs};
 

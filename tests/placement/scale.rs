@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 use topobind::gpu_bind::{self, Step};
-use topobind::idset::IdSet;
-use topobind::topology::{GpuIndex, Topology};
+use topobind_node::idset::IdSet;
+use topobind_node::topology::{GpuIndex, Topology};
 
 use crate::machines::{
     Dice, blocks, builtin, groups, links, machine, pairs, plan, plan_step, random_machine,

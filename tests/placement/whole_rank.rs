@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use topobind::gpu_bind::{Memory, Plan, Rank, Request, Step};
-use topobind::topology::Topology;
+use topobind_node::topology::Topology;
 
 use crate::command::{column, run};
 use crate::machines::{blocks, builtin, cpus, plan, plan_step, unbound, wired, with_tasks};

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::cluster::{Setup, cgroups_or_skip};
 use crate::drill::Drill;

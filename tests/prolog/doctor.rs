@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::cluster::{Setup, cgroups_or_skip, release};
 use crate::common::{PROGRAM, Run, root_or_skip, source};

@@ -1,7 +1,7 @@
 //! A check that is not simulated: a DGX-1 of the stand-ins for CUDA and NVML.
 
 use tempfile::TempDir;
-use topobind::topology::Topology;
+use topobind_node::topology::Topology;
 
 use crate::common::Run;
 use crate::cuda::Cuda;

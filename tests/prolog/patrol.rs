@@ -1,6 +1,6 @@
 //! `check --drain`, between jobs.
 
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::cluster::{Setup, await_that};
 use crate::drill::{Drill, LINK_0_1};

@@ -1,6 +1,6 @@
 //! The prolog tests the GPUs that the job will get, and no others.
 
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::cluster::{Setup, cgroups_or_skip};
 use crate::drill::Drill;

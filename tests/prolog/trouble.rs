@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use rustix::process::{Pid, Signal, kill_process};
-use topobind::sys::store::Store;
+use topobind_node::sys::store::Store;
 
 use crate::cluster::{Setup, await_that};
 use crate::common;

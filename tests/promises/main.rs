@@ -6,8 +6,7 @@
 //! with `TOPOBIND_RECORD` naming its command. Never take a line out.
 #![cfg(feature = "cli")]
 
-#[path = "../common/mod.rs"]
-mod common;
+use topobind_testkit::common;
 
 #[rustfmt::skip]
 mod api;

@@ -4,8 +4,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
-use topobind::topology::visibility::{Device, Visibility};
-use topobind::topology::{self, Vendor};
+use topobind_node::topology::visibility::{Device, Visibility};
+use topobind_node::topology::{self, Vendor};
 
 use crate::rocm::Rocm;
 use crate::sysfs;

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::cluster::{self, Cluster, Setup};
 use crate::common::{PROGRAM, Run, root_or_skip};

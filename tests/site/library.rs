@@ -75,13 +75,17 @@ fn it_takes_the_version_of_a_known_slurm_and_keeps_its_own_for_any_other() {
 #[test]
 fn unsafe_code_is_allowed_only_at_the_boundaries_to_slurm_drivers_and_the_kernel() {
     assert!(include_str!("../../Cargo.toml").contains("unsafe_code = \"deny\""));
-    let source = common::source("src");
-    let allowing = output("grep", &[&"-rl", &"unsafe_code", &source]);
+    let root = common::source("");
+    let allowing =
+        output("grep", &[&"-rl", &"unsafe_code", &root.join("src"), &root.join("crates")]);
     let mut files: Vec<&Path> =
-        allowing.lines().map(|file| Path::new(file).strip_prefix(&source).unwrap()).collect();
+        allowing.lines().map(|file| Path::new(file).strip_prefix(&root).unwrap()).collect();
     files.sort();
-    assert_eq!(
-        files,
-        ["driver.rs", "spank/ffi.rs", "sys/fork.rs", "sys/placement.rs"].map(Path::new)
-    );
+    let boundaries = [
+        "crates/gpu/src/driver.rs",
+        "crates/node/src/sys/fork.rs",
+        "crates/node/src/sys/placement.rs",
+        "src/plugin/ffi.rs",
+    ];
+    assert_eq!(files, boundaries.map(Path::new));
 }

@@ -1,13 +1,6 @@
 //! What a site meets: the demo, the built library, `doctor`, and the manual's commands.
 
-#[path = "../cluster/mod.rs"]
-mod cluster;
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../fixtures/nvml.rs"]
-mod nvml;
-#[path = "../fixtures/sysfs.rs"]
-mod sysfs;
+use topobind_testkit::{cluster, common, nvml, sysfs};
 
 mod demo;
 mod doctor;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::cluster::{Cluster, Setup, Task, await_that, column, fault_lines};
 use crate::{ROCR, gpus};

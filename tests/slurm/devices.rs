@@ -1,6 +1,6 @@
 //! Jobs that hold some of a node's GPUs, with and without a device cgroup.
 
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::cluster::{self, Setup, Task, cgroups_or_skip, column, plugin_line, plugin_lines};
 use crate::common::compile;

@@ -1,6 +1,6 @@
 //! What real PMIx clients and real Open MPI learn of where the ranks are.
 
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::cluster::{self, Cluster, Setup, plugin_line};
 use crate::common::{root_or_skip, topobind};

@@ -1,13 +1,6 @@
 //! The plugin under real `srun`, `salloc` and `sbatch`. Only the GPUs and the CPU count are made up.
 
-#[path = "../cluster/mod.rs"]
-mod cluster;
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../fixtures/nvml.rs"]
-mod nvml;
-#[path = "../fixtures/sysfs.rs"]
-mod sysfs;
+use topobind_testkit::{cluster, common, nvml, sysfs};
 
 mod abuse;
 mod answers;

@@ -52,7 +52,7 @@ fn uneven_shares_go_to_the_lowest_ranks() {
     let tasks = mi250x().start().srun("--exclusive -n3 --gpus=8 --gpu-bind=topo");
     let gpus = gpus(&tasks);
     assert_eq!(gpus.split(' ').map(|set| set.split(',').count()).collect::<Vec<_>>(), [3, 3, 2]);
-    assert_eq!(gpus.replace(' ', ",").parse::<topobind::idset::IdSet>().unwrap().len(), 8);
+    assert_eq!(gpus.replace(' ', ",").parse::<topobind_node::idset::IdSet>().unwrap().len(), 8);
 }
 
 #[test]
@@ -191,7 +191,7 @@ fn with_cpus_near_each_task_gets_a_card_and_its_cpus() {
 fn cpus_near_stays_inside_the_steps_cpus() {
     let cluster = mi250x().start();
     let union = |tasks: &[Task]| {
-        tasks.iter().flat_map(|task| task.cpus.iter()).collect::<topobind::idset::IdSet>()
+        tasks.iter().flat_map(|task| task.cpus.iter()).collect::<topobind_node::idset::IdSet>()
     };
     let step = "srun -n3 -c5 --gpus=4";
     let script = format!(

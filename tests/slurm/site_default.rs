@@ -1,6 +1,6 @@
 //! `default=topo` and `SLURM_GPU_BIND=topo`, over every way to ask for GPUs.
 
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::cluster::{Cluster, Setup, Task, cgroups_or_skip, column, fault_lines, plugin_line};
 use crate::common::Run;

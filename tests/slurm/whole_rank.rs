@@ -1,6 +1,6 @@
 //! Cores, memory and adapters under real Slurm: through the plugin, and through `topobind exec`.
 
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::cluster::{Setup, Task, column, plugin_lines};
 use crate::common::Run;

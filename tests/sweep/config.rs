@@ -1,8 +1,8 @@
 //! The config grammar.
 
 use proptest::prelude::*;
-use topobind::sweep::Size;
-use topobind::sweep::config::{self, Entry, MOST_AT_ONCE, MOST_BYTES, MOST_ITEMS};
+use topobind_gpu::sweep::Size;
+use topobind_gpu::sweep::config::{self, Entry, MOST_AT_ONCE, MOST_BYTES, MOST_ITEMS};
 
 use crate::{common, machine, sweep};
 

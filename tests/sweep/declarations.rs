@@ -8,9 +8,9 @@ use std::process::Command;
 use std::{env, fs};
 
 use tempfile::TempDir;
-use topobind::driver::gpu::Flavor;
-use topobind::driver::gpu::api::{CONSTANTS, Declaration, declarations};
-use topobind::driver::nvml::api as nvml;
+use topobind_gpu::driver::gpu::Flavor;
+use topobind_gpu::driver::gpu::api::{CONSTANTS, Declaration, declarations};
+use topobind_gpu::driver::nvml::api as nvml;
 
 use crate::common::{self, Run};
 use crate::{sdk, sweep};
@@ -24,7 +24,7 @@ fn passed_like(rust: &str) -> String {
         |class, size| format!("__builtin_classify_type((T)0) == {class} && sizeof(T) == {size}");
     let pointer_to = |size| format!("{} && sizeof(*(T)0) == {size}", class(5, 8));
     // `type_name` spells out paths and aliases.
-    let rust = rust.replace("core::ffi::", "").replace("topobind::driver::nvml::api::", "");
+    let rust = rust.replace("core::ffi::", "").replace("topobind_gpu::driver::nvml::api::", "");
     match rust.replace(' ', "").as_str() {
         "c_int" | "c_uint" | "i32" | "u32" => class(1, 4),
         "usize" => class(1, 8),
@@ -202,7 +202,7 @@ fn our_nvml_declarations_and_the_stand_ins_are_those_of_cuda_12_and_13() {
             "-include",
             header.to_str().unwrap(),
         ];
-        common::compile("tests/fixtures/nvml.c", &older.path().join("unused"), &flags);
+        common::compile("crates/testkit/stand-ins/nvml.c", &older.path().join("unused"), &flags);
     }
 }
 

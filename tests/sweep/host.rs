@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use tempfile::TempDir;
-use topobind::driver::host::{self, HostBuffer, portable};
-use topobind::sweep::backend::{Allocation, Backend, Completion, Host, Operation};
-use topobind::sweep::config::{self, Entry};
-use topobind::sweep::{
+use topobind_gpu::driver::host::{self, HostBuffer, portable};
+use topobind_gpu::sweep::backend::{Allocation, Backend, Completion, Host, Operation};
+use topobind_gpu::sweep::config::{self, Entry};
+use topobind_gpu::sweep::{
     BackendKind, Device, Error, Memory, Mismatch, Options, Outcome, Pattern, Runner, Transfer,
 };
-use topobind::topology::Topology;
+use topobind_node::topology::Topology;
 
 use crate::{common, machine};
 
@@ -274,7 +274,7 @@ fn free_memory_is_the_least_of_the_machines_the_nodes_and_the_cgroups() {
 /// The kernel's NUMA balancing moves only pages whose mapping has no policy of its own.
 #[test]
 fn a_bound_buffer_keeps_its_node_after_the_first_touch() {
-    use topobind::driver::host::{HostBuffer, with_memory_on};
+    use topobind_gpu::driver::host::{HostBuffer, with_memory_on};
     let (buffer, binding) = with_memory_on(0, || HostBuffer::new(4 << 20).unwrap());
     if binding.is_err() {
         return crate::common::skip("memory cannot be bound here");

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use topobind::sweep::Transfer;
-use topobind::sweep::links::Links;
-use topobind::topology::{GpuIndex, Topology};
+use topobind_gpu::sweep::Transfer;
+use topobind_gpu::sweep::links::Links;
+use topobind_node::topology::{GpuIndex, Topology};
 
 use crate::{all_gpus, machine, mesh_snapshot};
 

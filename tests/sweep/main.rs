@@ -1,15 +1,6 @@
 //! The transfer sweep: streams, rounds, back ends and the command.
 
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../fixtures/cuda.rs"]
-mod cuda;
-#[path = "../fixtures/rocm.rs"]
-mod rocm;
-#[path = "../fixtures/sdk.rs"]
-mod sdk;
-#[path = "../fixtures/sysfs.rs"]
-mod sysfs;
+use topobind_testkit::{common, cuda, rocm, sdk, sysfs};
 
 mod command;
 mod config;
@@ -26,7 +17,7 @@ use std::process::Command;
 
 use common::Run;
 use serde_json::Value;
-use topobind::topology::{self, GpuIndex, Topology};
+use topobind_node::topology::{self, GpuIndex, Topology};
 
 fn machine(name: &str) -> Topology {
     topology::load(&[name]).unwrap()

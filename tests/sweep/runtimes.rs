@@ -4,10 +4,10 @@
 use std::fs;
 
 use serde_json::json;
-use topobind::driver::gpu::api::declarations;
-use topobind::topology::GpuIndex;
-use topobind::topology::Topology;
-use topobind::topology::visibility::Visibility;
+use topobind_gpu::driver::gpu::api::declarations;
+use topobind_node::topology::GpuIndex;
+use topobind_node::topology::Topology;
+use topobind_node::topology::visibility::Visibility;
 
 use crate::common::{PROGRAM, Run};
 use crate::cuda::{self, Cuda, Fault};

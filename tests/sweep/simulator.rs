@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use proptest::prelude::*;
-use topobind::sweep::links::Links;
-use topobind::sweep::{
+use topobind_gpu::sweep::links::Links;
+use topobind_gpu::sweep::{
     BackendKind, Device, Fault, Measurement, Observer, Opened, Options, Outcome, Setup, Transfer,
     Unusable, open,
 };
-use topobind::topology::GpuIndex;
+use topobind_node::topology::GpuIndex;
 
 use crate::{all_gpus, machine};
 

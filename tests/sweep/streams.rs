@@ -7,10 +7,10 @@ use std::collections::BTreeSet;
 
 use checker::{Check, Node};
 use proptest::prelude::*;
-use topobind::sweep::links::Links;
-use topobind::sweep::presets::{Letters, Scope, Subsets};
-use topobind::sweep::streams::{Buffer, Graph, NodeId, Schedule, schedule};
-use topobind::sweep::{ExecutorKind, MemoryKind, Program, Role};
+use topobind_gpu::sweep::links::Links;
+use topobind_gpu::sweep::presets::{Letters, Scope, Subsets};
+use topobind_gpu::sweep::streams::{Buffer, Graph, NodeId, Schedule, schedule};
+use topobind_gpu::sweep::{ExecutorKind, MemoryKind, Program, Role};
 
 use crate::{all_gpus, machine};
 

@@ -1,7 +1,9 @@
 //! Network adapters: what each source says of them, and which of them a GPU gets.
 
 use serde_json::{Value, json};
-use topobind::topology::{AdapterKind, Distance, GpuIndex, LinkLayer, PortState, Topology, live};
+use topobind_node::topology::{
+    AdapterKind, Distance, GpuIndex, LinkLayer, PortState, Topology, live,
+};
 
 use crate::sysfs::{self, Sysfs};
 use crate::{builtin, each, merged, read, refused, samples};

@@ -1,7 +1,7 @@
 //! The bandwidth of each pair, the built-in machines, and weak links.
 
 use proptest::prelude::*;
-use topobind::topology::{BUILTIN_NAMES, GpuIndex, LinkKind};
+use topobind_node::topology::{BUILTIN_NAMES, GpuIndex, LinkKind};
 
 use crate::nvml::DGX1_LINKS;
 use crate::sysfs::MI250X_LINKS;

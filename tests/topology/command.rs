@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use tempfile::tempdir;
-use topobind::topology;
+use topobind_node::topology;
 
 use crate::common::{PROGRAM, Run, topobind};
 use crate::{assert_same_machine, builtin, links, read, samples, sysfs};

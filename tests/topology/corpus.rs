@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use topobind::topology::read::archive;
-use topobind::topology::{self, Facts, Topology};
+use topobind_node::topology::read::archive;
+use topobind_node::topology::{self, Facts, Topology};
 
 use crate::common::corpus;
 use crate::smi::assert_pasting_changes_nothing;

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use topobind::driver::nvml::{ComputeMode, Ecc, Nvml, PcieLink};
+use topobind_gpu::driver::nvml::{ComputeMode, Ecc, Nvml, PcieLink};
 
 use crate::common::Run;
 use crate::nvml as fixture;

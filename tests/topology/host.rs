@@ -1,6 +1,6 @@
 //! L3 caches, and NUMA nodes that have only memory.
 
-use topobind::topology::{Topology, live};
+use topobind_node::topology::{Topology, live};
 
 use crate::sysfs::Sysfs;
 use crate::{builtin, read, samples};

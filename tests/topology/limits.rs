@@ -1,7 +1,7 @@
 //! Input at and past the limits.
 
-use topobind::topology;
-use topobind::topology::read::archive;
+use topobind_node::topology;
+use topobind_node::topology::read::archive;
 
 use crate::sysfs::{KFD, KfdGpu, Sysfs};
 use crate::{read, refused, samples};

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use tempfile::tempdir;
-use topobind::topology::{self, LinkKind, Topology, live};
+use topobind_node::topology::{self, LinkKind, Topology, live};
 
 use crate::sysfs::{self, KFD, KfdGpu, PCIE, Pci, Sysfs, XGMI};
 use crate::{assert_notes, assert_same_machine, builtin, each, link, links, pairs, rated};

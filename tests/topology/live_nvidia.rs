@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use tempfile::{TempDir, tempdir};
-use topobind::topology::{LinkKind, Topology, live};
+use topobind_node::topology::{LinkKind, Topology, live};
 
 use crate::common::{self, PROGRAM, Run};
 use crate::nvml::{self, Nvml};
@@ -196,7 +196,7 @@ fn nvml_agrees_with_nvidia_smi_on_real_gpu() {
     let smi = |args: &[&str]| Run::of(Command::new("nvidia-smi").args(args), "").exits(0).stdout;
     let node = read(common::topobind(["topo", "--json", "--require-nvml"]).exits(0).stdout);
     for uuid in smi(&["--query-gpu=uuid", "--format=csv,noheader"]).lines() {
-        let is_split = |gpu: &topobind::topology::Gpu| {
+        let is_split = |gpu: &topobind_node::topology::Gpu| {
             gpu.uuid.as_ref().is_some_and(|uuid| uuid.starts_with("MIG-"))
         };
         assert!(

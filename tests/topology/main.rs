@@ -1,11 +1,6 @@
 //! The node model and its readers.
 
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../fixtures/nvml.rs"]
-mod nvml;
-#[path = "../fixtures/sysfs.rs"]
-mod sysfs;
+use topobind_testkit::{common, nvml, sysfs};
 
 mod adapters;
 mod bandwidth;
@@ -26,7 +21,7 @@ mod xml;
 
 use std::fs;
 
-use topobind::topology::{self, Gpu, GpuIndex, Link, LinkKind, Topology};
+use topobind_node::topology::{self, Gpu, GpuIndex, Link, LinkKind, Topology};
 
 #[track_caller]
 fn read(text: impl AsRef<[u8]>) -> Topology {

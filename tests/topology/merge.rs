@@ -1,6 +1,6 @@
 //! Several sources for one node.
 
-use topobind::topology::LinkKind;
+use topobind_node::topology::LinkKind;
 
 use crate::{
     assert_notes, assert_same_machine, builtin, each, link, links, merged, rated, read, samples,

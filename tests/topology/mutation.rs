@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 
 use proptest::prelude::*;
 use proptest::sample::Index;
-use topobind::topology::read::archive;
-use topobind::topology::{Facts, Topology};
+use topobind_node::topology::read::archive;
+use topobind_node::topology::{Facts, Topology};
 
 use crate::sysfs::{self, KFD};
 use crate::{link, pairs, read, samples};
@@ -102,7 +102,7 @@ fn a_damaged_kfd_tree() {
         let file = directory.join(link.map_or(format!("nodes/{node}"), |link| format!("nodes/{node}/io_links/{link}"))).join("properties");
         let original = fs::read(&file).unwrap();
         fs::write(&file, mutate(&original, &edits)).unwrap();
-        topobind::topology::load(&[&directory]).iter().for_each(assert_sound);
+        topobind_node::topology::load(&[&directory]).iter().for_each(assert_sound);
         fs::write(&file, original).unwrap();
     });
 }

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
-use topobind::topology::{LinkKind, Topology};
+use topobind_node::topology::{LinkKind, Topology};
 
 use crate::samples::{self, nvidia_smi};
 use crate::smi::expand;

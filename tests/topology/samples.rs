@@ -198,7 +198,7 @@ pub fn snapshot(count: usize, links: &str) -> String {
 }
 
 /// The snapshot as the plugin stores it.
-pub fn compact(node: &topobind::topology::Topology) -> Vec<u8> {
+pub fn compact(node: &topobind_node::topology::Topology) -> Vec<u8> {
     let mut json = Vec::new();
     node.serialize_compact(&mut serde_json::Serializer::new(&mut json)).unwrap();
     json
@@ -206,9 +206,9 @@ pub fn compact(node: &topobind::topology::Topology) -> Vec<u8> {
 
 /// One of each format.
 pub fn all() -> Vec<String> {
-    let snapshot = serde_json::to_string_pretty(&topobind::topology::Topology::builtin("dgx1"))
-        .unwrap()
-        + "\n";
+    let snapshot =
+        serde_json::to_string_pretty(&topobind_node::topology::Topology::builtin("dgx1")).unwrap()
+            + "\n";
     vec![
         dgx1_smi(),
         rocm_smi_topo() + &rocm_smi_bandwidth(),

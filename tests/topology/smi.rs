@@ -1,6 +1,6 @@
 //! The text of nvidia-smi, rocm-smi and amd-smi, as people paste it.
 
-use topobind::topology::LinkKind;
+use topobind_node::topology::LinkKind;
 
 use crate::samples::{self, dgx1_cell, dgx1_smi, gpu_names, nvidia_smi, table};
 use crate::{assert_notes, builtin, each, link, links, rated, read, refused};
@@ -54,7 +54,7 @@ fn pastes(clean: &str) -> Vec<(&'static str, Vec<u8>)> {
 pub fn assert_pasting_changes_nothing(clean: &str) {
     let expected = read(clean);
     for (how, bytes) in pastes(clean) {
-        let node = topobind::topology::Topology::from_bytes(&bytes)
+        let node = topobind_node::topology::Topology::from_bytes(&bytes)
             .unwrap_or_else(|error| panic!("{how}: {error}"));
         assert!(node == expected, "{how} changes:\n{clean}");
     }
@@ -159,7 +159,7 @@ fn a_table_cut_at_any_byte_is_refused_or_loses_nothing() {
     for clean in [dgx1_smi(), samples::rocm_smi_bandwidth()] {
         let whole = read(&clean);
         for end in 0..clean.len() {
-            let node = topobind::topology::Topology::from_bytes(&clean.as_bytes()[..end]);
+            let node = topobind_node::topology::Topology::from_bytes(&clean.as_bytes()[..end]);
             assert!(node.is_err() || node.is_ok_and(|node| node == whole), "{}", &clean[..end]);
         }
     }

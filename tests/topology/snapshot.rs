@@ -1,7 +1,7 @@
 //! The JSON snapshot.
 
 use serde_json::json;
-use topobind::topology::{BUILTIN_NAMES, GpuIndex, LinkKind, Topology};
+use topobind_node::topology::{BUILTIN_NAMES, GpuIndex, LinkKind, Topology};
 
 use crate::{builtin, each, pairs, rated, read, refused, samples};
 

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use topobind::topology::{self, LinkKind};
+use topobind_node::topology::{self, LinkKind};
 
 use crate::common::Run;
 use crate::sysfs::MI250X_LINKS;

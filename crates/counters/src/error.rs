@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
+use topobind_node::syntax::{SyntaxError, quoted};
+
 use super::{MAX_BYTES, MAX_DEPTH, MAX_FILES, MAX_METRICS, MAX_SECTIONS, MAX_USES};
-use crate::syntax::{SyntaxError, quoted};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -15,9 +15,9 @@ use nom::character::complete::{char, multispace0, one_of, u32 as integer};
 use nom::combinator::{all_consuming, opt};
 use nom::number::complete::recognize_float;
 use nom::sequence::{delimited, preceded};
+use topobind_node::syntax::SyntaxError;
 
 use super::MAX_DEPTH;
-use crate::syntax::SyntaxError;
 
 type Parsed<'a, T> = nom::IResult<&'a str, T>;
 

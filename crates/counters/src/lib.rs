@@ -2,7 +2,7 @@
 //!
 //! Each hardware block of an AMD GPU has a few counters, so a program is run once for each set of
 //! metrics that fits. A [`Library`] holds the site's definitions, a [`Catalog`] those of one
-//! architecture, and [`plan`] packs the wanted metrics with [`crate::rounds`].
+//! architecture, and [`plan`] packs the wanted metrics with [`topobind_node::rounds`].
 
 mod blocks;
 mod catalog;
@@ -126,11 +126,11 @@ fn check_sections(count: usize) -> Result<(), Invalid> {
 }
 
 /// Refuses text that is past [`MAX_BYTES`].
-fn check_size(text: &str) -> Result<(), crate::syntax::SyntaxError> {
+fn check_size(text: &str) -> Result<(), topobind_node::syntax::SyntaxError> {
     let message = || format!("the text is longer than the limit of {} MiB", MAX_BYTES >> 20);
     if text.len() <= MAX_BYTES {
         Ok(())
     } else {
-        Err(crate::syntax::SyntaxError::new(text, 0, message()))
+        Err(topobind_node::syntax::SyntaxError::new(text, 0, message()))
     }
 }

@@ -5,8 +5,9 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use topobind_node::syntax::{decode, read_limited};
+
 use super::{Catalog, Definition, Error, MAX_BYTES, MAX_DEPTH, MAX_FILES, Section, tags, yaml};
-use crate::syntax::{decode, read_limited};
 
 /// The directories of a ROCm installation that hold definitions, and the directory itself.
 const DIRECTORIES: [&str; 4] = ["", "lib/rocprofiler", "rocprofiler/lib", "share/rocprofiler-sdk"];

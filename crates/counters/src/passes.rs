@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
 
+use topobind_node::rounds;
+
 use super::expression::{self, Part, Reference, is_constant};
 use super::{Blocks, Catalog, Error, Kind, MAX_DEPTH, MAX_METRICS, MAX_USES};
-use crate::rounds;
 
 /// Metrics in groups that the GPU can each collect in one run.
 #[derive(Debug)]

@@ -3,9 +3,9 @@
 use nom::Parser;
 use nom::character::complete::{alpha1, char, space0};
 use nom::sequence::terminated;
+use topobind_node::syntax::SyntaxError;
 
 use super::{MAX_METRICS, check_size};
-use crate::syntax::SyntaxError;
 
 /// The lines, other than `pmc:`, that rocprof knows. The first three are its filters.
 const KEPT: [&str; 4] = ["range", "gpu", "kernel", "hsa"];

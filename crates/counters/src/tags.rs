@@ -16,11 +16,11 @@ use nom::bytes::complete::{tag, take_till, take_till1, take_until, take_while1};
 use nom::character::complete::{char, multispace0, space0};
 use nom::combinator::opt;
 use nom::sequence::{delimited, preceded, separated_pair};
+use topobind_node::syntax::SyntaxError;
 
 use super::{
     Definition, Document, Field, Invalid, Section, check_name, check_sections, check_size,
 };
-use crate::syntax::SyntaxError;
 
 type Parsed<'a, T> = nom::IResult<&'a str, T>;
 

@@ -19,12 +19,12 @@ use serde::de::{DeserializeOwned, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{DuplicateKeyPolicy, Location, Spanned, UserMessageFormatter};
+use topobind_node::syntax::SyntaxError;
 
 use super::{
     Definition, Document, Field, Invalid, MAX_BYTES, MAX_DEPTH, Section, check_name,
     check_sections, check_size,
 };
-use crate::syntax::SyntaxError;
 
 /// The most values in a file, with each alias counted as what it stands for.
 const MAX_VALUES: usize = 500_000;

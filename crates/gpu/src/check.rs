@@ -11,4 +11,5 @@ pub mod reading;
 pub mod records;
 pub mod report;
 pub mod run;
+pub mod settings;
 pub mod subject;

@@ -7,14 +7,14 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::fs::Access;
+use topobind_node::sys::tree::Entry;
+use topobind_node::topology::facts::{Claim, GpuFacts};
+use topobind_node::topology::live::nvidia::{self, Card, Instance};
+use topobind_node::topology::live::pci::Bus;
+use topobind_node::topology::pcie::{self, Distance};
+use topobind_node::topology::{Error, Facts, LinkKind, PciAddress, Topology, live};
 
-use super::nvidia::{self, Card, Instance};
-use super::pci::Bus;
 use crate::driver::nvml::{self, Device, FarEnd, NvLinks, Nvml};
-use crate::sys::tree::Entry;
-use crate::topology::facts::{Claim, GpuFacts};
-use crate::topology::pcie::{self, Distance};
-use crate::topology::{Error, Facts, LinkKind, PciAddress, Topology};
 
 /// All that NVML says of one GPU.
 struct Answer {
@@ -47,7 +47,7 @@ pub fn discover_with_nvml(
     let bus = Bus::scan(&root);
     let cards = nvidia::cards(&root, &bus);
     // Some containers show neither the bus nor the driver's files, and NVML works all the same.
-    let answer = if cards.is_empty() && super::kfd_directory(&root).is_some() {
+    let answer = if cards.is_empty() && live::kfd_directory(&root).is_some() {
         Ok(Survey::default())
     } else {
         let located = |address| {
@@ -69,7 +69,7 @@ pub fn discover_with_nvml(
             (facts, Some(cause))
         }
     };
-    Ok((super::assemble(&root, &bus, facts)?.resolve()?, failure))
+    Ok((live::assemble(&root, &bus, facts)?.resolve()?, failure))
 }
 
 fn survey_within(

@@ -17,14 +17,14 @@ pub mod streams;
 mod transfer;
 pub mod watchdog;
 
-pub use crate::driver::host::{Mismatch, Pattern};
 pub use backend::{BackendKind, Error, Fault, Opened, Setup, Unusable, open};
 pub use outcome::{Measurement, Outcome, Timing};
 pub use program::{Program, Role, Task};
 pub use runner::{NoRoom, Observer, Options, Runner};
+use topobind_node::topology::Topology;
 pub use transfer::{Device, Executor, ExecutorKind, Memory, MemoryKind, Size, Transfer};
 
-use crate::topology::Topology;
+pub use crate::driver::host::{Mismatch, Pattern};
 
 /// The numbers of a node's NUMA nodes. Where the topology knows of none, there is node 0.
 pub fn numa_nodes(topology: &Topology) -> Vec<u32> {

@@ -9,7 +9,6 @@ use std::path::Path;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-
 #[cfg(feature = "cli")]
 pub use standing::{Standing, resume};
 

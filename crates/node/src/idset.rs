@@ -14,6 +14,7 @@ use crate::syntax::SyntaxError;
 /// A set of CPU, NUMA node or GPU numbers.
 ///
 /// ```
+/// # use topobind_node as topobind;
 /// use topobind::idset::IdSet;
 ///
 /// let cpus: IdSet = "8,0-3".parse()?;

@@ -25,7 +25,8 @@ pub struct SyntaxError {
 
 impl SyntaxError {
     /// A fault at a byte offset of `text`.
-    pub(crate) fn new(text: &str, offset: usize, message: impl Into<String>) -> Self {
+    #[doc(hidden)]
+    pub fn new(text: &str, offset: usize, message: impl Into<String>) -> Self {
         let offset = (0..=offset.min(text.len())).rfind(|at| text.is_char_boundary(*at));
         let (before, after) = text.split_at(offset.unwrap_or(0));
         let head = before.rsplit('\n').next().unwrap_or_default();
@@ -49,7 +50,8 @@ impl SyntaxError {
     }
 
     /// A fault at the start of `part`, which is a slice of `text`.
-    pub(crate) fn at(text: &str, part: &str, message: impl Into<String>) -> Self {
+    #[doc(hidden)]
+    pub fn at(text: &str, part: &str, message: impl Into<String>) -> Self {
         let offset = part.as_ptr().addr().wrapping_sub(text.as_ptr().addr());
         Self::new(text, offset, message)
     }
@@ -88,7 +90,7 @@ pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
 
 /// The same for what only the kernel and Slurm read or write, which is never UTF-16. The plugin
 /// calls this one, so that the tables of other encodings stay out of it.
-pub(crate) fn decode_utf8(bytes: &[u8]) -> Cow<'_, str> {
+pub fn decode_utf8(bytes: &[u8]) -> Cow<'_, str> {
     String::from_utf8_lossy(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
 }
 

@@ -91,3 +91,6 @@ pub fn one_line(text: &str, limit: usize) -> String {
     }
     line
 }
+
+/// The variable that names syslog's socket, or is `off`.
+pub const SYSLOG_VARIABLE: &str = "TOPOBIND_SYSLOG";

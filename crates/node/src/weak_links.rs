@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::identity::Identity;
-use super::state;
+use crate::state;
 use crate::sys::store::{Record, Store};
+use crate::topology::identity::Identity;
 use crate::topology::{GpuIndex, Topology};
 
 /// A link between two packages that was slow when last measured.

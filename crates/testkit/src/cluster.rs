@@ -1,7 +1,4 @@
-//! A real Slurm cluster for one test. The script `run` beside this file makes and removes it.
-//!
-//! A test crate includes this with `#[path]`, beside `common`.
-#![allow(dead_code, reason = "each test crate uses a part")]
+//! A real Slurm cluster for one test. The script `cluster/run` makes and removes it.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
@@ -9,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use topobind::idset::IdSet;
+use topobind_node::idset::IdSet;
 
 use crate::common::{self, PROGRAM, Run};
 
@@ -71,7 +68,7 @@ pub struct Setup(Command);
 impl Setup {
     /// One node, with this content of plugstack.conf.
     pub fn plugstack(content: &str) -> Self {
-        let mut command = Command::new(common::source("tests/cluster/run"));
+        let mut command = Command::new(common::source("crates/testkit/cluster/run"));
         command.env_clear().env("PATH", search_path()).env("NODES", "1").env("PLUGSTACK", content);
         Self(command)
     }

@@ -1,5 +1,4 @@
-//! What all integration tests share. Each test crate includes it with `#[path]`.
-#![allow(dead_code, reason = "each test crate uses a part")]
+//! What all integration tests share.
 
 use std::ffi::OsStr;
 use std::io::Write;
@@ -7,16 +6,21 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 /// The built command.
-pub const PROGRAM: &str = env!("CARGO_BIN_EXE_topobind");
+pub const PROGRAM: &str = env!("PROGRAM");
 
 /// A path in the source tree.
 pub fn source(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().join(path)
 }
 
 /// Cargo's build directory.
 pub fn target_dir() -> &'static Path {
-    Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap()
+    Path::new(PROGRAM).ancestors().nth(2).unwrap()
+}
+
+/// Where tests keep what they build.
+pub fn scratch_dir() -> PathBuf {
+    target_dir().join("tmp")
 }
 
 /// A file that `make` builds before it runs the tests, so that no test builds it again.

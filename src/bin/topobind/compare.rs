@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use topobind::check::compare::{CompareError, Comparison, Contents, Fleet};
-use topobind::health::verdict::Verdict;
-use topobind::syntax::{decode, read_limited};
+use topobind_gpu::check::compare::{CompareError, Comparison, Contents, Fleet};
+use topobind_node::syntax::{decode, read_limited};
+use topobind_node::verdict::Verdict;
 
 use crate::failure::{Exit, Failure};
 use crate::{check, input, output};

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 use serde_json::json;
-use topobind::counters::rocprof_input::{self, Input};
-use topobind::counters::{self, Blocks, Catalog, Error, Kind, Library, Passes, presets};
-use topobind::syntax::quoted;
-use topobind::topology::Vendor;
+use topobind_counters::rocprof_input::{self, Input};
+use topobind_counters::{self as counters, Blocks, Catalog, Error, Kind, Library, Passes, presets};
+use topobind_node::syntax::quoted;
+use topobind_node::topology::Vendor;
 
 use crate::failure::{Exit, Failure};
 use crate::node::NodeArgs;

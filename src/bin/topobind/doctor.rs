@@ -1,13 +1,15 @@
 //! `topobind doctor`: what would go wrong when slurmd is next started.
 
+mod installation;
+
 use std::path::PathBuf;
 
+use installation::{Finding, Severity};
 use serde_json::json;
-use topobind::check::run::scope::host_name;
-use topobind::doctor::{self, Finding, Severity};
-use topobind::driver::gpu::{Flavor, Runtime};
-use topobind::driver::{pmix, rsmi};
-use topobind::slurm::conf::SlurmConf;
+use topobind_gpu::check::run::scope::host_name;
+use topobind_gpu::driver::gpu::{Flavor, Runtime};
+use topobind_gpu::driver::{pmix, rsmi};
+use topobind_node::slurm::conf::SlurmConf;
 
 use crate::failure::{Exit, Failure};
 use crate::output;
@@ -59,8 +61,11 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
     if let Some(file) = args.plugstack.as_ref().filter(|file| !file.exists()) {
         return Err(Failure::usage(format!("there is no {}", file.display())));
     }
-    let findings =
-        doctor::examine(&conf, &args.node.unwrap_or_else(host_name), args.plugstack.as_deref());
+    let findings = installation::examine(
+        &conf,
+        &args.node.unwrap_or_else(host_name),
+        args.plugstack.as_deref(),
+    );
 
     let sound = findings.iter().all(|finding| finding.severity != Severity::Error);
     if args.json {

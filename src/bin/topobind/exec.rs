@@ -10,18 +10,18 @@ use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use cpus::Cpus;
 use topobind::gpu_bind::{self, Cores, Memory, Preset, Rank, Request, Step, TaskPlan};
-use topobind::health::weak;
-use topobind::slurm::hostlist;
-use topobind::sys::placement::{self, MemoryPolicy};
-use topobind::sys::store::{self, Store};
-use topobind::topology::visibility::{Visibility, own_variable};
-use topobind::topology::{GpuIndex, Topology};
+use topobind_node::slurm::hostlist;
+use topobind_node::sys::placement::{self, MemoryPolicy};
+use topobind_node::sys::store::{self, Store};
+use topobind_node::topology::visibility::{Visibility, own_variable};
+use topobind_node::topology::{GpuIndex, Topology};
+use topobind_node::weak_links;
 
 use crate::failure::{Exit, Failure};
 use crate::launcher::{self, Place, SLURM, TORCHRUN, number};
 use crate::node::NodeArgs;
-use cpus::Cpus;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,7 +52,7 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
     match args.node.load_running() {
         Ok((mut node, _)) => {
             if args.node.sources().is_empty() {
-                weak::apply(&Store::new(store::DEFAULT_DIR), &mut node, false);
+                weak_links::apply(&Store::new(store::DEFAULT_DIR), &mut node, false);
             }
             Placer { node: &node, place: &place, request }.apply(&mut program)?;
         }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use topobind::syntax::{decode, read_limited};
+use topobind_node::syntax::{decode, read_limited};
 
 use crate::failure::Failure;
 

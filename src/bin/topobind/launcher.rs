@@ -4,8 +4,8 @@ use std::fs;
 use std::process::Command;
 
 use topobind::pmix_map::{ProcessMap, parse_task_counts};
-use topobind::syntax::quoted;
-use topobind::topology::visibility::own_variable;
+use topobind_node::syntax::quoted;
+use topobind_node::topology::visibility::own_variable;
 
 use crate::failure::Failure;
 

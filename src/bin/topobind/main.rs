@@ -23,7 +23,6 @@ mod topo;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-
 use failure::{Exit, Failure};
 
 /// Topology-aware GPU binding, process maps and link health checks for Slurm

@@ -13,8 +13,8 @@ use clap::value_parser;
 use serde::{Serialize, Serializer};
 use topobind::pmix_map::listing::{self, Listing};
 use topobind::pmix_map::{Dialect, MAX_NODES, MAX_TASKS, MAX_TEXT, ProcessMap};
-use topobind::slurm::hostlist;
-use topobind::syntax::quoted;
+use topobind_node::slurm::hostlist;
+use topobind_node::syntax::quoted;
 
 use crate::failure::{Exit, Failure};
 use crate::input;

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use topobind::topology::read::archive;
-use topobind::topology::{Facts, Topology, limits, live};
+use topobind_node::topology::read::archive;
+use topobind_node::topology::{Facts, Topology, limits};
 
 use crate::failure::Failure;
 use crate::input;
@@ -67,14 +67,17 @@ impl NodeArgs {
     pub fn load_running(&self) -> Result<(Topology, Option<String>), Failure> {
         if self.sources.is_empty() {
             let limit = Duration::from_millis(self.nvml_timeout);
-            let (node, fault) = live::discover_with_nvml(&self.sysroot, limit)?;
+            let (node, fault) = topobind_gpu::discovery::discover_with_nvml(&self.sysroot, limit)?;
             return Ok((node, fault.map(|cause| cause.to_string())));
         }
         Ok((Facts::merge_all_on(&self.sysroot, self.sources.iter().map(|it| read(it)))?, None))
     }
 
     fn discover(&self) -> Result<Topology, Failure> {
-        match live::discover_with_nvml(&self.sysroot, Duration::from_millis(self.nvml_timeout))? {
+        match topobind_gpu::discovery::discover_with_nvml(
+            &self.sysroot,
+            Duration::from_millis(self.nvml_timeout),
+        )? {
             (_, Some(cause)) if self.require_nvml => Err(Failure::untested(cause)),
             (node, _) => Ok(node),
         }

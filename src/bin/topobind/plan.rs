@@ -8,12 +8,12 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 use topobind::gpu_bind::{self, Plan, Rank, Request, Step};
-use topobind::health::weak;
-use topobind::idset::IdSet;
 use topobind::picture;
-use topobind::sys::store::{self, Store};
-use topobind::topology::visibility::own_variable;
-use topobind::topology::{GpuIndex, Topology};
+use topobind_node::idset::IdSet;
+use topobind_node::sys::store::{self, Store};
+use topobind_node::topology::visibility::own_variable;
+use topobind_node::topology::{GpuIndex, Topology};
+use topobind_node::weak_links;
 
 use crate::failure::{Exit, Failure};
 use crate::node::NodeArgs;
@@ -177,12 +177,13 @@ impl Args {
             log::warn!("no state is stored in {}", dir.display());
         }
         let sound = node.clone();
-        weak::apply(&Store::new(dir), node, simulated);
+        weak_links::apply(&Store::new(dir), node, simulated);
         let packages = picture::words::Package::all(&sound);
         for (at, a) in packages.iter().enumerate() {
             for b in &packages[at + 1..] {
                 let Some((before, now)) = a.link(&sound, b).zip(a.link(node, b)) else { continue };
-                let routed = before.kind == topobind::topology::LinkKind::Xgmi && !before.direct;
+                let routed =
+                    before.kind == topobind_node::topology::LinkKind::Xgmi && !before.direct;
                 if now.gbps < before.gbps && !routed {
                     let [before, now] = [before, now].map(|link| picture::words::number(link.gbps));
                     log::info!(

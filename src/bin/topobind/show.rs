@@ -6,19 +6,19 @@ mod problems;
 use std::fmt;
 use std::time::Duration;
 
+use problems::Problem;
 use serde::Serialize;
 use topobind::gpu_bind;
-use topobind::idset::IdSet;
 use topobind::picture::words::printable;
-use topobind::sys::placement::{self, MemoryPolicy};
-use topobind::topology::visibility::{Visibility, own_variable};
-use topobind::topology::{GpuIndex, Topology, Vendor};
+use topobind_node::idset::IdSet;
+use topobind_node::sys::placement::{self, MemoryPolicy};
+use topobind_node::topology::visibility::{Visibility, own_variable};
+use topobind_node::topology::{GpuIndex, Topology, Vendor};
 
 use crate::failure::{Exit, Failure};
 use crate::launcher::{self, Place};
 use crate::node::NodeArgs;
 use crate::output;
-use problems::Problem;
 
 /// The lists by which libraries are told their adapters.
 const ADAPTER_LISTS: [&str; 2] = ["UCX_NET_DEVICES", "FI_CXI_DEVICE_NAME"];

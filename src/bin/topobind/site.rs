@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use topobind::check::run::scope::host_name;
 use topobind::config::Config;
-use topobind::slurm::conf::SlurmConf;
-use topobind::slurm::controller::is_node_name;
-use topobind::slurm::plugstack::Stack;
-use topobind::syntax::quoted;
+use topobind_gpu::check::run::scope::host_name;
+use topobind_node::slurm::conf::SlurmConf;
+use topobind_node::slurm::controller::is_node_name;
+use topobind_node::slurm::plugstack::Stack;
+use topobind_node::syntax::quoted;
 
 use crate::failure::Failure;
 

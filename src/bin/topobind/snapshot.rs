@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use topobind::check::run::scope::{NodeGres, host_name};
-use topobind::slurm::conf::SlurmConf;
-use topobind::slurm_node::SlurmNode;
-use topobind::sys::cgroup;
-use topobind::topology::visibility::{Device, Visibility};
-use topobind::topology::{GpuIndex, Topology, live};
+use topobind::inventory::Inventory;
+use topobind_gpu::check::run::scope::{NodeGres, host_name};
+use topobind_node::slurm::conf::SlurmConf;
+use topobind_node::sys::cgroup;
+use topobind_node::topology::visibility::{Device, Visibility};
+use topobind_node::topology::{GpuIndex, Topology, live};
 
 use crate::failure::{Exit, Failure};
 use crate::node::NodeArgs;
@@ -44,7 +44,7 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
     let first_line =
         |failure: Failure| Failure::usage(failure.message.lines().next().unwrap_or(""));
     let (topology, nvml_fault) = args.node.load_running().map_err(first_line)?;
-    let mut node = SlurmNode::new(topology, nvml_fault.as_deref());
+    let mut node = Inventory::new(topology, nvml_fault.as_deref());
 
     let name = args.name.unwrap_or_else(host_name);
     let conf = args.slurm_conf.or_else(SlurmConf::find);

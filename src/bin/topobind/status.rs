@@ -5,16 +5,16 @@ use std::path::PathBuf;
 use std::time::{Instant, SystemTime};
 
 use serde::Serialize;
-use topobind::check::records::baseline::Baseline;
-use topobind::check::records::results::{GpuResult, Results};
-use topobind::check::subject::Subject;
-use topobind::health::drain::Standing;
-use topobind::health::state;
-use topobind::health::verdict::{Verdict, one_line};
-use topobind::health::weak::{WeakLink, WeakLinks};
-use topobind::slurm::conf::SlurmConf;
-use topobind::slurm::controller::{self, Controller};
-use topobind::sys::store::{self, Record, Store};
+use topobind_gpu::check::records::baseline::Baseline;
+use topobind_gpu::check::records::results::{GpuResult, Results};
+use topobind_gpu::check::subject::Subject;
+use topobind_node::drain::Standing;
+use topobind_node::slurm::conf::SlurmConf;
+use topobind_node::slurm::controller::{self, Controller};
+use topobind_node::state;
+use topobind_node::sys::store::{self, Record, Store};
+use topobind_node::verdict::{Verdict, one_line};
+use topobind_node::weak_links::{WeakLink, WeakLinks};
 
 use crate::failure::{Exit, Failure};
 use crate::output::{self, Table};

@@ -12,14 +12,13 @@ use std::path::Path;
 use std::time::SystemTime;
 use std::{env, fs};
 
-use topobind::driver::gpu::exit_at_once;
-use topobind::sweep::config::Entry;
-use topobind::sweep::{self, BackendKind, Fault, Opened, Runner, Transfer, Unusable};
-use topobind::topology::visibility::{Device, Visibility};
-use topobind::topology::{GpuIndex, Topology};
-
 pub use args::Args;
 use args::Preset;
+use topobind_gpu::driver::gpu::exit_at_once;
+use topobind_gpu::sweep::config::Entry;
+use topobind_gpu::sweep::{self, BackendKind, Fault, Opened, Runner, Transfer, Unusable};
+use topobind_node::topology::visibility::{Device, Visibility};
+use topobind_node::topology::{GpuIndex, Topology};
 use work::Work;
 
 use crate::failure::{Exit, Failure};

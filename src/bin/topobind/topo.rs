@@ -5,7 +5,7 @@ mod gres;
 mod table;
 
 use topobind::picture;
-use topobind::topology::Topology;
+use topobind_node::topology::Topology;
 
 use crate::failure::{Exit, Failure};
 use crate::node::NodeArgs;

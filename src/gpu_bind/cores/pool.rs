@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use topobind_node::idset::IdSet;
+use topobind_node::topology::Topology;
+
 use crate::gpu_bind::locality::Localities;
-use crate::idset::IdSet;
-use crate::topology::Topology;
 
 /// The most NUMA nodes that are told apart. Further ones count as one, with the CPUs of no node.
 const MOST_NODES: usize = 63;

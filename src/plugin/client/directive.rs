@@ -3,8 +3,9 @@
 use std::io::Read;
 use std::path::Path;
 
+use topobind_node::syntax::decode_utf8;
+
 use super::scan::{self, Client, Options};
-use crate::syntax::decode_utf8;
 
 /// Directives stand at the top of a script.
 const HEAD: u64 = 64 << 10;

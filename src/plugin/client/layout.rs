@@ -5,11 +5,12 @@
 
 use std::collections::BTreeSet;
 
+use topobind_node::slurm::hostlist;
+use topobind_node::topology::visibility::own_variable;
+
+use crate::plugin::ffi::client::Parsed;
 use crate::pmix_map::grid::{Grid, Kept};
 use crate::pmix_map::{ProcessMap, parse_task_counts};
-use crate::slurm::hostlist;
-use crate::spank::ffi::client::Parsed;
-use crate::topology::visibility::own_variable;
 
 /// The controller compares each task's host with each node while it holds its job lock. At this
 /// product that takes some tenths of a second.

@@ -2,11 +2,12 @@
 
 use std::ffi::CStr;
 
+use topobind_node::topology::visibility::own_variable;
+
 use super::scan::{Client, Scan};
 use crate::gpu_bind::{Request, RequestError};
-use crate::spank::binding::{self, Binding, Form, LIFTED};
-use crate::spank::ffi::client::{self as host, Parsed};
-use crate::topology::visibility::own_variable;
+use crate::plugin::binding::{self, Binding, Form, LIFTED};
+use crate::plugin::ffi::client::{self as host, Parsed};
 
 /// The binding that somebody chose.
 #[derive(Debug)]

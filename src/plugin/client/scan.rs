@@ -3,7 +3,7 @@
 //! It follows `getopt_long`. Past a word that may be either an option's value or the program,
 //! it looks no further.
 
-use crate::spank::binding::{Form, OPTION};
+use crate::plugin::binding::{Form, OPTION};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Client {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use super::{c_string, exports, sys, table, text};
 use crate::config::Config;
-use crate::spank::binding::OPTION;
+use crate::plugin::binding::OPTION;
 
 /// Linux passes no longer variable to a program.
 const LONGEST_VARIABLE: usize = 128 << 10;

@@ -9,7 +9,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 
 use super::{c_string, host_symbol, text};
-use crate::spank::client::scan::{Options, Takes};
+use crate::plugin::client::scan::{Options, Takes};
 
 static ARGV: AtomicPtr<*mut c_char> = AtomicPtr::new(null_mut());
 static ARGC: AtomicUsize = AtomicUsize::new(0);

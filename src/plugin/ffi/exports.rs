@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::{Call, client, sys};
 use crate::bench_hook::Admission;
-use crate::spank::{self, guard, node};
+use crate::plugin::{self, guard, node};
 
 #[unsafe(no_mangle)]
 static plugin_name: [u8; 9] = *b"topobind\0";
@@ -71,19 +71,19 @@ impl Status for Admission {
     }
 }
 
-hook!(slurm_spank_init, spank::init);
-hook!(slurm_spank_init_post_opt, spank::init_post_opt);
-hook!(slurm_spank_local_user_init, spank::local_user_init);
+hook!(slurm_spank_init, plugin::init);
+hook!(slurm_spank_init_post_opt, plugin::init_post_opt);
+hook!(slurm_spank_local_user_init, plugin::local_user_init);
 hook!(slurm_spank_task_post_fork, node::step::after_fork);
 hook!(slurm_spank_task_init, node::task::apply);
-hook!(slurm_spank_job_prolog, spank::job_prolog);
-hook!(slurm_spank_job_epilog, spank::job_epilog);
+hook!(slurm_spank_job_prolog, plugin::job_prolog);
+hook!(slurm_spank_job_epilog, plugin::job_epilog);
 
 /// Slurm calls this for `--gpu-topo`.
 pub(super) unsafe extern "C" fn on_option(_: c_int, value: *const c_char, remote: c_int) -> c_int {
     if remote == 0 {
         // SAFETY: Slurm passes the option's value, or null.
-        let _ = guard::catch(|| spank::client::note_option(unsafe { super::text(value) }));
+        let _ = guard::catch(|| plugin::client::note_option(unsafe { super::text(value) }));
     }
     0
 }

@@ -1,7 +1,8 @@
 //! What to tell a user whose tasks keep Slurm's CPUs and are remote from their GPUs.
 
+use topobind_node::idset::IdSet;
+
 use crate::gpu_bind::{Plan, TaskPlan};
-use crate::idset::IdSet;
 
 /// How many tasks have none of their GPUs near their CPUs.
 pub(super) fn remote_tasks(plan: &Plan) -> usize {

@@ -5,10 +5,11 @@
 
 use std::ffi::CStr;
 
-use crate::idset::IdSet;
-use crate::slurm::pmix;
-use crate::spank::ffi::pmix::{Server, Value};
-use crate::topology::{GpuIndex, Topology};
+use topobind_node::idset::IdSet;
+use topobind_node::slurm::pmix;
+use topobind_node::topology::{GpuIndex, Topology};
+
+use crate::plugin::ffi::pmix::{Server, Value};
 
 /// The rank's GPUs, as in `TOPOBIND_GPUS`.
 const GPUS_KEY: &CStr = c"topobind.gpus";

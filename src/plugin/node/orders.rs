@@ -8,9 +8,8 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::{MemfdFlags, SealFlags};
-
-use crate::idset::IdSet;
-use crate::sys::placement::MemoryPolicy;
+use topobind_node::idset::IdSet;
+use topobind_node::sys::placement::MemoryPolicy;
 
 const OFFSET_BYTES: usize = size_of::<u64>();
 

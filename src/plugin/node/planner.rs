@@ -2,6 +2,12 @@
 //!
 //! Now every task has its CPUs and its cgroup, and none has yet entered a container.
 
+use topobind_node::idset::IdSet;
+use topobind_node::slurm::release::Release;
+use topobind_node::sys::placement;
+use topobind_node::topology::GpuIndex;
+use topobind_node::topology::visibility::{self, Visibility};
+
 use super::locality::{self, Placed};
 use super::orders::{Order, Page};
 use super::ranks::{self, Place};
@@ -9,15 +15,10 @@ use super::step::{Prepared, Saved};
 use super::{advice, pool};
 use crate::config::PmixMode;
 use crate::gpu_bind::{self, Memory, Plan, PlanError, Preset, Rank, Request, Step, TaskPlan, View};
-use crate::idset::IdSet;
+use crate::plugin::carrier::{Component, Origin};
+use crate::plugin::ffi::{self, Call};
+use crate::plugin::{guard, leftovers};
 use crate::pmix_map::ProcessMap;
-use crate::slurm::release::Release;
-use crate::spank::carrier::{Component, Origin};
-use crate::spank::ffi::{self, Call};
-use crate::spank::{guard, leftovers};
-use crate::sys::placement;
-use crate::topology::GpuIndex;
-use crate::topology::visibility::{self, Visibility};
 
 /// Up to this release Slurm drops any binding on a node with one task.
 const LAST_TO_DROP_BINDING: Release = Release { year: 25, month: 5 };

@@ -1,7 +1,7 @@
 //! The CPUs that Slurm gave a step on this node, from which `cores=` takes.
 
-use crate::idset::IdSet;
-use crate::topology::Topology;
+use topobind_node::idset::IdSet;
+use topobind_node::topology::Topology;
 
 /// The CPUs of the cores that Slurm numbers so, or `None` if its numbers do not fit the node.
 ///

@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
+use topobind_node::slurm::hostlist;
+use topobind_node::slurm::release::Release;
+use topobind_node::topology::visibility::own_variable;
+
 use crate::gpu_bind::Request;
+use crate::plugin::carrier::Component;
+use crate::plugin::ffi::{self, Call};
 use crate::pmix_map::{ProcessMap, parse_task_counts};
-use crate::slurm::hostlist;
-use crate::slurm::release::Release;
-use crate::spank::carrier::Component;
-use crate::spank::ffi::{self, Call};
-use crate::topology::visibility::own_variable;
 
 /// Slurm cuts a longer variable, or refuses it.
 const LONGEST_MAP: usize = 120 << 10;

@@ -7,21 +7,21 @@ use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
+use topobind_node::sys::stamp;
+use topobind_node::sys::store::{Record, Store};
+use topobind_node::topology::visibility::own_variable;
+use topobind_node::topology::{Topology, live};
 
 use crate::config::{Config, PmixMode};
-use crate::slurm_node::SlurmNode;
-use crate::spank::ffi::client::arguments;
-use crate::sys::stamp;
-use crate::sys::store::{Record, Store};
-use crate::topology::visibility::own_variable;
-use crate::topology::{Topology, live};
+use crate::inventory::Inventory;
+use crate::plugin::ffi::client::arguments;
 
 /// How long the file system of a source gets to say whether the file has changed.
 const STAMP_DEADLINE: Duration = Duration::from_secs(3);
 /// How long steps make do with part of a description before one of them asks for it again.
 const RETRY_AFTER: Duration = Duration::from_secs(300);
 
-/// The fields of a [`SlurmNode`] stand here again, because serde's `flatten` is slow.
+/// The fields of a [`Inventory`] stand here again, because serde's `flatten` is slow.
 #[derive(Serialize, Deserialize)]
 struct Stored {
     /// Changes with a reboot, with the GPUs' partitions, and with the sources.
@@ -33,7 +33,7 @@ struct Stored {
     #[serde(default)]
     provisional: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    unmanaged: Vec<crate::topology::GpuIndex>,
+    unmanaged: Vec<topobind_node::topology::GpuIndex>,
     #[serde(serialize_with = "Topology::serialize_compact")]
     topology: Topology,
 }
@@ -50,9 +50,9 @@ impl Stored {
             && (is_whole || now().abs_diff(self.made) < RETRY_AFTER.as_secs())
     }
 
-    fn into_node(self) -> SlurmNode {
+    fn into_node(self) -> Inventory {
         let Self { topology, unmanaged, fallback, provisional, .. } = self;
-        SlurmNode { topology, unmanaged, fallback, provisional }
+        Inventory { topology, unmanaged, fallback, provisional }
     }
 }
 
@@ -70,20 +70,20 @@ pub fn refresh(config: &Config) {
     let is_needed =
         !config.topology.is_empty() || live::has_gpus(root()) || config.pmix == PmixMode::All;
     if is_needed && made_up(config).is_none() {
-        match fingerprint(config).and_then(|it| make(config, it, SlurmNode::DEADLINE)) {
-            Ok(SlurmNode { fallback: Some(cause), .. }) | Err(cause) => log::warn!("{cause}"),
+        match fingerprint(config).and_then(|it| make(config, it, Inventory::DEADLINE)) {
+            Ok(Inventory { fallback: Some(cause), .. }) | Err(cause) => log::warn!("{cause}"),
             Ok(_) => {}
         }
     }
 }
 
 /// The node as it is now.
-pub fn current(config: &Config) -> Result<SlurmNode, String> {
+pub fn current(config: &Config) -> Result<Inventory, String> {
     if let Some(topology) = made_up(config) {
-        return Ok(SlurmNode::new(topology, None));
+        return Ok(Inventory::new(topology, None));
     }
     let Some(fingerprint) = fingerprint(config)? else {
-        return make(config, None, SlurmNode::DEADLINE);
+        return make(config, None, Inventory::DEADLINE);
     };
     let store = Store::new(&config.state);
     let load = || {
@@ -95,9 +95,9 @@ pub fn current(config: &Config) -> Result<SlurmNode, String> {
         return Ok(node);
     }
     // Steps that start together wait for one run of the command, but none waits for two.
-    let (start, patience) = (Instant::now(), SlurmNode::DEADLINE + Duration::from_secs(1));
+    let (start, patience) = (Instant::now(), Inventory::DEADLINE + Duration::from_secs(1));
     let turn = store.lock("node", patience);
-    let left = patience.saturating_sub(start.elapsed()).min(SlurmNode::DEADLINE);
+    let left = patience.saturating_sub(start.elapsed()).min(Inventory::DEADLINE);
     match (load(), &turn) {
         (Some(node), _) => Ok(node),
         (None, Ok(None)) => without_command(config, "another step is still waiting for it"),
@@ -134,7 +134,7 @@ fn make(
     config: &Config,
     fingerprint: Option<String>,
     limit: Duration,
-) -> Result<SlurmNode, String> {
+) -> Result<Inventory, String> {
     let mut node = ask_command(config, limit).or_else(|cause| without_command(config, &cause))?;
     let gpus = node.topology.gpus();
     // From inside a device cgroup the node is not what others see.
@@ -153,7 +153,7 @@ fn make(
         }
         _ => {}
     }
-    let SlurmNode { topology, unmanaged, fallback, provisional } = node;
+    let Inventory { topology, unmanaged, fallback, provisional } = node;
     let stored = Stored { fingerprint, made: now(), fallback, provisional, unmanaged, topology };
     if let Err(error) = store.save(&stored) {
         log::warn!("cannot store the topology in {}: {error}", config.state.display());
@@ -162,7 +162,7 @@ fn make(
 }
 
 /// What sysfs alone tells. It cannot stand in for sources that the site has named.
-fn without_command(config: &Config, cause: &str) -> Result<SlurmNode, String> {
+fn without_command(config: &Config, cause: &str) -> Result<Inventory, String> {
     if !config.topology.is_empty() {
         let names: Vec<_> = config.topology.iter().map(|it| it.to_string_lossy()).collect();
         return Err(format!("cannot use topology={}: {cause}", names.join(",")));
@@ -172,15 +172,15 @@ fn without_command(config: &Config, cause: &str) -> Result<SlurmNode, String> {
     if fallback.is_none() {
         log::warn!("cannot tell which GPUs Slurm manages, since {cause}");
     }
-    Ok(SlurmNode { provisional: true, ..SlurmNode::new(topology, fallback) })
+    Ok(Inventory { provisional: true, ..Inventory::new(topology, fallback) })
 }
 
-fn ask_command(config: &Config, limit: Duration) -> Result<SlurmNode, String> {
+fn ask_command(config: &Config, limit: Duration) -> Result<Inventory, String> {
     // These are the daemon's own arguments and variables, never the job's.
     let name = own_variable("SLURMD_NODENAME").or_else(|| slurmd_option("-N"));
     let conf = slurm_conf();
     let (name, conf) = (name.as_deref(), conf.as_deref().map(Path::new));
-    SlurmNode::ask(&config.program, &config.topology, name, conf, limit)
+    Inventory::ask(&config.program, &config.topology, name, conf, limit)
 }
 
 /// The slurm.conf that the daemon was told to read, if it is not the usual one.

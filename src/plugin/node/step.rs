@@ -6,21 +6,22 @@
 
 use std::sync::{Mutex, OnceLock, PoisonError};
 
+use topobind_node::idset::IdSet;
+use topobind_node::sys::placement;
+use topobind_node::sys::store::Store;
+use topobind_node::topology::visibility::StepVariables;
+use topobind_node::weak_links;
+
 use super::orders::OrderFile;
 use super::ranks::{Clues, GRID_MAP, PMIX_MAP};
 use super::voice::Voice;
 use super::{planner, snapshot};
 use crate::config::{Config, PmixMode};
-use crate::health::weak;
-use crate::idset::IdSet;
-use crate::slurm_node::SlurmNode;
-use crate::spank::binding::{Binding, Form};
-use crate::spank::carrier::{self, Component};
-use crate::spank::ffi::Call;
-use crate::spank::{daemons, guard, leftovers, rendezvous};
-use crate::sys::placement;
-use crate::sys::store::Store;
-use crate::topology::visibility::StepVariables;
+use crate::inventory::Inventory;
+use crate::plugin::binding::{Binding, Form};
+use crate::plugin::carrier::{self, Component};
+use crate::plugin::ffi::Call;
+use crate::plugin::{daemons, guard, leftovers, rendezvous};
 
 /// The binding that Slurm applied to a task.
 pub(crate) const APPLIED_BINDING: &str = "SLURMD_TRES_BIND";
@@ -49,7 +50,7 @@ pub(crate) enum Obstacle {
 }
 
 pub(crate) struct Prepared {
-    pub node: SlurmNode,
+    pub node: Inventory,
     pub config: Config,
     pub clues: Clues,
     /// For the user, who cannot be reached before the tasks start.
@@ -143,7 +144,7 @@ fn gather(call: &Call) -> Result<Prepared, String> {
         problems.iter().map(|problem| format!("plugstack.conf: {problem}")).collect();
     let mut node = snapshot::current(&config)?;
     warnings.extend(node.fallback.take());
-    weak::apply(&Store::new(&config.state), &mut node.topology, config.simulated());
+    weak_links::apply(&Store::new(&config.state), &mut node.topology, config.simulated());
     Ok(Prepared {
         node,
         config,

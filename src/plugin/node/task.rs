@@ -3,17 +3,18 @@
 //! This is the child of a threaded process: it takes no lock, starts nothing, and uses neither
 //! `log` nor `std::env`.
 
+use topobind_node::sys::placement;
+use topobind_node::topology::Vendor;
+
 use super::orders::Order;
 use super::ranks::{self, Place};
 use super::step::{self, APPLIED_BINDING, Obstacle, Saved};
 use super::{planner, voice};
 use crate::gpu_bind::View;
-use crate::spank::binding::{Binding, Form};
-use crate::spank::carrier::{Component, Origin};
-use crate::spank::ffi::{self, Call};
-use crate::spank::{guard, leftovers};
-use crate::sys::placement;
-use crate::topology::Vendor;
+use crate::plugin::binding::{Binding, Form};
+use crate::plugin::carrier::{Component, Origin};
+use crate::plugin::ffi::{self, Call};
+use crate::plugin::{guard, leftovers};
 
 const NO_REQUEST: &str =
     "srun sent no request that this node can read; is topobind installed where srun runs?";

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::EventfdFlags;
 
-use crate::spank::ffi::{self, Call};
-use crate::spank::rendezvous::Srun;
+use crate::plugin::ffi::{self, Call};
+use crate::plugin::rendezvous::Srun;
 
 /// How long a task waits for rank 0 to start and say where it is.
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -5,11 +5,12 @@
 //! n2                       me@n2 slots=1
 //! ```
 
+use topobind_node::syntax::{SyntaxError, quoted};
+
 use super::{Names, check_distinct};
 use crate::pmix_map::block::Block;
 use crate::pmix_map::builder::Builder;
 use crate::pmix_map::cursor::Cursor;
-use crate::syntax::{SyntaxError, quoted};
 
 /// Open MPI's names for a host's number of slots.
 const SLOTS: [&str; 3] = ["slots", "count", "cpu"];

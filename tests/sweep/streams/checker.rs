@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use topobind::sweep::streams::{NodeId, Schedule};
+use topobind_gpu::sweep::streams::{NodeId, Schedule};
 
 #[derive(Clone, Debug)]
 pub struct Node {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
-use topobind::sweep::streams::{Buffer, NodeId};
+use topobind_gpu::sweep::streams::{Buffer, NodeId};
 
 use super::checker::{self, Node};
 use super::{plan, stream_number};

@@ -10,13 +10,12 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::io::{self, BufRead};
 
-use serde::Deserialize;
-
 pub use outliers::{Comparison, OddNode};
+use serde::Deserialize;
+use topobind_node::topology::{GpuIndex, PciAddress};
+use topobind_node::verdict::{Summary, Verdict, one_line};
 
 use super::subject::Route;
-use crate::health::verdict::{Summary, Verdict, one_line};
-use crate::topology::{GpuIndex, PciAddress};
 
 /// The most reports in one comparison.
 const REPORT_LIMIT: usize = 100_000;

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use topobind_node::topology::GpuIndex;
+
 use super::probe::{Sample, Stop};
 use super::reading::{Event, PcieLink, Readings};
 use super::subject::{PortId, Route, Subject};
 use crate::sweep::Transfer;
-use crate::topology::GpuIndex;
 
 /// How often a transfer that looks slow is tried alone before it counts as slow.
 pub const TRIES: usize = 3;

@@ -9,14 +9,14 @@ mod wiring;
 use std::collections::{BTreeMap, BTreeSet};
 
 use criteria::{Criteria, Expected};
+use topobind_node::idset::IdSet;
+use topobind_node::topology::GpuIndex;
+use topobind_node::verdict::{Verdict, one_line};
 
 use super::evidence::{Evidence, TRIES};
 use super::probe::{Sample, Stop};
 use super::report::{Finding, Kind, TEXT_LIMIT};
 use super::subject::{Route, Subject};
-use crate::health::verdict::{Verdict, one_line};
-use crate::idset::IdSet;
-use crate::topology::GpuIndex;
 
 /// A link's state in its worse direction.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use topobind_node::topology::{GpuIndex, Topology};
 
 use super::reading::PcieLink;
 use super::subject::Route;
-use crate::topology::{GpuIndex, Topology};
 
 /// All that a probe needs to know.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -4,11 +4,11 @@ use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 
 use syslog::{Facility, Formatter3164, Logger, LoggerBackend};
+use topobind_node::verdict::SYSLOG_VARIABLE;
+use topobind_node::verdict::Verdict;
 
 use super::records::results::{GpuResult, Results};
 use super::report::{Report, TransferEntry};
-use crate::health::SYSLOG_VARIABLE;
-use crate::health::verdict::Verdict;
 
 /// Logs the verdict, and each finding beyond the one in its reason. No syslog is no error.
 pub fn syslog(report: &Report, job: Option<u32>) {

@@ -5,9 +5,9 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use topobind_node::topology::{GpuIndex, PciAddress, pcie};
 
 use super::subject::PortId;
-use crate::topology::{GpuIndex, PciAddress, pcie};
 
 /// The state of a PCIe link.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,10 +1,10 @@
 //! What `check --json` prints and `compare` reads.
 
 use serde::{Deserialize, Serialize};
+use topobind_node::topology::{GpuIndex, PciAddress};
+use topobind_node::verdict::{Summary, Verdict, one_line};
 
 use super::subject::Subject;
-use crate::health::verdict::{Summary, Verdict, one_line};
-use crate::topology::{GpuIndex, PciAddress};
 
 /// The most characters of a text in a report, so that its line stays within what `srun` keeps whole.
 pub(super) const TEXT_LIMIT: usize = 280;

@@ -16,6 +16,10 @@ use std::time::{Duration, Instant};
 
 pub use examination::{Examination, SaveError};
 pub use monitor::Monitor;
+use topobind_node::state;
+use topobind_node::sys::store::{Record, Store};
+use topobind_node::topology::GpuIndex;
+use topobind_node::verdict::{Summary, Verdict, one_line};
 
 use self::scope::Occasion;
 use self::worker::Launcher;
@@ -23,11 +27,7 @@ use super::evidence::Evidence;
 use super::judge::Judgement;
 use super::records::carry::{StuckWorker, StuckWorkers};
 use super::report::{Kind, Report, TEXT_LIMIT, rounded};
-use crate::health::state;
-use crate::health::verdict::{Summary, Verdict, one_line};
 use crate::sweep::{BackendKind, Setup};
-use crate::sys::store::{Record, Store};
-use crate::topology::GpuIndex;
 
 /// The end of the deadline that is kept for reading the counters once more.
 const LAST_READING: Duration = Duration::from_millis(500);

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+use topobind_node::topology::{GpuIndex, PciAddress, Topology};
 
 use crate::sweep::links::is_over_pcie;
-use crate::topology::{GpuIndex, PciAddress, Topology};
 
 /// One direction of a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 mod fault;
 mod gpu;
 mod host;
+mod identify;
 mod sim;
 
 use std::fmt;
@@ -11,12 +12,12 @@ use std::time::{Duration, Instant};
 
 pub use fault::Fault;
 pub use host::Host;
+use topobind_node::syntax::{SyntaxError, quoted};
+use topobind_node::topology::{GpuIndex, Topology, Vendor};
 
 use super::streams::Stream;
 use super::{Device, ExecutorKind, Memory, Mismatch, Observer, Pattern, Runner, Transfer};
 use crate::driver::gpu::Flavor;
-use crate::syntax::{SyntaxError, quoted};
-use crate::topology::{GpuIndex, Topology, Vendor};
 
 /// The value of `--backend`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

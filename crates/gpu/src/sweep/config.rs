@@ -9,13 +9,12 @@ use nom::character::complete::{char, satisfy};
 use nom::combinator::{not, opt, recognize};
 use nom::multi::{many0_count, many1_count};
 use nom::sequence::terminated;
-
+use topobind_node::syntax::{SyntaxError, quoted};
+use topobind_node::topology::{GpuIndex, Topology};
 use words::Refusal;
 pub use words::{executor_kind, memory_kind};
 
 use super::{Device, ExecutorKind, Memory, Size, Transfer};
-use crate::syntax::{SyntaxError, quoted};
-use crate::topology::{GpuIndex, Topology};
 
 /// The most bytes in a file.
 pub const MOST_BYTES: usize = 16 << 20;

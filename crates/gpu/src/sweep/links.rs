@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use topobind_node::rounds::pack_weighted;
+use topobind_node::topology::visibility::is_mig;
+use topobind_node::topology::{GpuIndex, LinkKind, Topology};
+
 use super::{Device, Executor, ExecutorKind, Transfer};
-use crate::rounds::pack_weighted;
-use crate::topology::visibility::is_mig;
-use crate::topology::{GpuIndex, LinkKind, Topology};
 
 /// How the links are tested.
 #[derive(Clone, Copy, Debug)]

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use topobind_node::topology::Topology;
+
 use super::backend::{Allocation, Backend};
 use super::streams::Slot;
 use super::{Device, Error, Memory, Observer, Options, Program};
-use crate::topology::Topology;
 
 /// A round that needs more memory than there is, or than the cap allows.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,10 +3,10 @@
 mod subsets;
 
 pub use subsets::Subsets;
+use topobind_node::topology::{GpuIndex, LinkKind, Topology, Vendor};
 
 use super::links::packages;
 use super::{Device, Executor, ExecutorKind, Memory, MemoryKind, Transfer};
-use crate::topology::{GpuIndex, LinkKind, Topology, Vendor};
 
 /// The devices that a preset may use, and the size of its transfers.
 #[derive(Clone, Copy, Debug)]

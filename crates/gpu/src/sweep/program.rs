@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use topobind_node::topology::{GpuIndex, Topology};
+
 use super::streams::{Buffer, Graph, Layout, NodeId, Schedule, schedule};
 use super::{Device, Executor, ExecutorKind, Memory, Size, Transfer};
-use crate::topology::{GpuIndex, Topology};
 
 /// HIP has four hardware queues a GPU; more streams than that only take turns.
 pub(super) const STREAMS: usize = 4;

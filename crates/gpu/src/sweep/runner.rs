@@ -4,6 +4,9 @@ mod pass;
 
 use std::time::{Duration, Instant, SystemTime};
 
+use pass::Pass;
+use topobind_node::topology::Topology;
+
 use super::backend::{Allocation, Backend, Operation};
 pub use super::pool::NoRoom;
 use super::pool::{self, Pool};
@@ -12,8 +15,6 @@ use super::{
     BackendKind, Device, Error, ExecutorKind, Measurement, Outcome, Pattern, Program, Role, Timing,
     Transfer, random,
 };
-use crate::topology::Topology;
-use pass::Pass;
 
 /// A round that runs for a time keeps no more iterations than this.
 const MOST_ITERATIONS: u32 = 1_000_000;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::topology::{GpuIndex, Topology};
+use topobind_node::topology::{GpuIndex, Topology};
 
 /// Something that holds memory and does work. It displays as `C0` or `G0`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::{Change, Drain, Drains, HELD_OTHERWISE, PREFIX, lock, this_boot};
-use crate::health::state;
-use crate::health::verdict::Summary;
 use crate::slurm::controller::{Controller, ControllerError, NodeStatus};
+use crate::state;
 use crate::sys::store::Store;
+use crate::verdict::Summary;
 
 /// A drained node.
 #[derive(Clone, Debug, PartialEq)]

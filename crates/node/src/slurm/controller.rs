@@ -87,7 +87,7 @@ impl Controller {
         gpus_of_job(&text, &self.node, known).ok_or_else(unclear)
     }
 
-    pub(crate) fn update(&self, settings: &[&str], until: Instant) -> Result<(), ControllerError> {
+    pub fn update(&self, settings: &[&str], until: Instant) -> Result<(), ControllerError> {
         let name = format!("NodeName={}", self.node);
         self.scontrol(&[&["update", &name], settings].concat(), until).map(drop)
     }

@@ -14,7 +14,8 @@ pub fn release(version: &str) -> &str {
 
 /// Whether locality is published to a release.
 pub fn takes_locality(release: &str) -> bool {
-    let numbers = |text: &str| text.split('.').map_while(|it| it.parse().ok()).collect::<Vec<u32>>();
+    let numbers =
+        |text: &str| text.split('.').map_while(|it| it.parse().ok()).collect::<Vec<u32>>();
     numbers(release) >= numbers(OLDEST)
 }
 

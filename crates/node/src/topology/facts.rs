@@ -8,20 +8,20 @@ use crate::idset::IdSet;
 /// A node as far as some sources describe it.
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
-    pub(super) numa: Vec<NumaNode>,
-    pub(super) cores: Vec<IdSet>,
-    pub(super) l3_caches: Vec<IdSet>,
-    pub(super) gpus: Vec<GpuFacts>,
-    pub(super) adapters: Vec<Adapter>,
+    pub numa: Vec<NumaNode>,
+    pub cores: Vec<IdSet>,
+    pub l3_caches: Vec<IdSet>,
+    pub gpus: Vec<GpuFacts>,
+    pub adapters: Vec<Adapter>,
     /// What each GPU says of each other, row by row. The two directions may disagree.
     claims: Vec<Option<Claim>>,
     /// Whether each distinct CPU list stands for a NUMA node, should no source number them.
-    pub(super) cpu_lists_are_numa_nodes: bool,
-    pub(super) notes: Vec<String>,
+    pub cpu_lists_are_numa_nodes: bool,
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct GpuFacts {
+pub struct GpuFacts {
     pub gpu: Gpu,
     /// Where it hangs in the PCI tree.
     pub place: Option<Place>,
@@ -30,17 +30,17 @@ pub(super) struct GpuFacts {
 }
 
 impl GpuFacts {
-    pub(super) fn new(vendor: Vendor) -> Self {
+    pub fn new(vendor: Vendor) -> Self {
         Self { gpu: Gpu::unknown(vendor), place: None, slot_gbps: None }
     }
 
     /// A GPU that a device cgroup hides from this process.
-    pub(super) fn hidden(vendor: Vendor) -> Self {
+    pub fn hidden(vendor: Vendor) -> Self {
         Self { gpu: Gpu { hidden: true, ..Gpu::unknown(vendor) }, ..Self::new(vendor) }
     }
 
     /// A GPU with what its PCI device id tells.
-    pub(super) fn of_product(vendor: Vendor, device_id: u32) -> Self {
+    pub fn of_product(vendor: Vendor, device_id: u32) -> Self {
         let mut facts = Self::new(vendor);
         if let Some(product) = catalog::product(vendor, device_id) {
             facts.gpu.model = Some(product.name.to_owned());
@@ -53,7 +53,7 @@ impl GpuFacts {
 
 /// What a source says of the connection from one GPU to another.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Claim {
+pub struct Claim {
     pub kind: LinkKind,
     /// `None` where the source cannot tell a wire from a route.
     pub direct: Option<bool>,
@@ -67,75 +67,75 @@ pub(super) struct Claim {
 
 impl Claim {
     /// The kind is all that is known.
-    pub(super) const fn of(kind: LinkKind) -> Self {
+    pub const fn of(kind: LinkKind) -> Self {
         Self { kind, direct: None, width: None, gbps: None, level: None, provisional: false }
     }
 
-    pub(super) const ROUTED: Self = Self { direct: Some(false), ..Self::of(LinkKind::Xgmi) };
+    pub const ROUTED: Self = Self { direct: Some(false), ..Self::of(LinkKind::Xgmi) };
 
-    pub(super) const PCIE_FOR_NOW: Self = Self { provisional: true, ..Self::of(LinkKind::Pcie) };
+    pub const PCIE_FOR_NOW: Self = Self { provisional: true, ..Self::of(LinkKind::Pcie) };
 
     /// Direct links, side by side.
-    pub(super) const fn wired(kind: LinkKind, width: Option<u32>) -> Self {
+    pub const fn wired(kind: LinkKind, width: Option<u32>) -> Self {
         Self { direct: Some(true), width, ..Self::of(kind) }
     }
 
-    pub(super) const fn pcie(level: Distance) -> Self {
+    pub const fn pcie(level: Distance) -> Self {
         Self { level: Some(level), ..Self::of(LinkKind::Pcie) }
     }
 
     /// Direct XGMI as AMD's driver gives it: the MB/s of one link and of all. Zero is unknown.
-    pub(super) fn xgmi_between(least: u64, most: u64) -> Self {
+    pub fn xgmi_between(least: u64, most: u64) -> Self {
         let width = most.checked_div(least).and_then(|width| u32::try_from(width).ok());
         let width = width.filter(|width| (1..=limits::LINK_WIDTH).contains(width));
         Self::wired(LinkKind::Xgmi, width).at_mbps(most)
     }
 
     /// Whether it may be direct XGMI of any width.
-    pub(super) fn is_unmeasured_xgmi(self) -> bool {
+    pub fn is_unmeasured_xgmi(self) -> bool {
         (self.kind, self.width, self.gbps) == (LinkKind::Xgmi, None, None)
             && self.direct != Some(false)
     }
 
     /// This claim with a total rate in MB/s, unless that is zero.
-    pub(super) fn at_mbps(self, mbps: u64) -> Self {
+    pub fn at_mbps(self, mbps: u64) -> Self {
         Self { gbps: (mbps > 0).then_some(mbps as f64 / 1000.0), ..self }
     }
 }
 
 impl Facts {
     /// A node with these GPUs, in the runtime's order, and nothing known of their links.
-    pub(super) fn new(gpus: Vec<GpuFacts>) -> Result<Self, Error> {
+    pub fn new(gpus: Vec<GpuFacts>) -> Result<Self, Error> {
         Self::check_count(gpus.len())?;
         Ok(Self { claims: vec![None; gpus.len() * gpus.len()], gpus, ..Self::default() })
     }
 
     /// Refuses too many GPUs. A reader calls this as it finds them.
-    pub(super) fn check_count(gpus: usize) -> Result<(), Error> {
+    pub fn check_count(gpus: usize) -> Result<(), Error> {
         if gpus > limits::GPUS { Err(Error::too_many("GPUs", limits::GPUS)) } else { Ok(()) }
     }
 
-    pub(super) fn claim(&self, from: usize, to: usize) -> Option<Claim> {
+    pub fn claim(&self, from: usize, to: usize) -> Option<Claim> {
         self.claims[from * self.gpus.len() + to]
     }
 
-    pub(super) fn set(&mut self, from: usize, to: usize, claim: Option<Claim>) {
+    pub fn set(&mut self, from: usize, to: usize, claim: Option<Claim>) {
         self.claims[from * self.gpus.len() + to] = claim;
     }
 
-    pub(super) fn set_both(&mut self, a: usize, b: usize, claim: Option<Claim>) {
+    pub fn set_both(&mut self, a: usize, b: usize, claim: Option<Claim>) {
         self.set(a, b, claim);
         self.set(b, a, claim);
     }
 
     /// Gives each direction of a pair this claim, unless it has one.
-    pub(super) fn default_to(&mut self, a: usize, b: usize, claim: Claim) {
+    pub fn default_to(&mut self, a: usize, b: usize, claim: Claim) {
         self.set(a, b, self.claim(a, b).or(Some(claim)));
         self.set(b, a, self.claim(b, a).or(Some(claim)));
     }
 
     /// The NUMA node with this id, added if it is new.
-    pub(super) fn numa_node(&mut self, id: u32) -> Result<&mut NumaNode, Error> {
+    pub fn numa_node(&mut self, id: u32) -> Result<&mut NumaNode, Error> {
         let at = match self.numa.binary_search_by_key(&id, |node| node.id) {
             Ok(at) => at,
             Err(_) if self.numa.len() == limits::NUMA_NODES => {
@@ -153,7 +153,7 @@ impl Facts {
     }
 
     /// The CPUs of a NUMA node, if they are known.
-    pub(super) fn numa_cpus(&self, id: Option<u32>) -> Option<&IdSet> {
+    pub fn numa_cpus(&self, id: Option<u32>) -> Option<&IdSet> {
         let at = self.numa.binary_search_by_key(&id?, |node| node.id).ok()?;
         Some(&self.numa[at].cpus).filter(|cpus| !cpus.is_empty())
     }
@@ -167,7 +167,7 @@ impl Facts {
     }
 
     /// Says which GPUs are hidden, if any are.
-    pub(super) fn note_hidden(&mut self) {
+    pub fn note_hidden(&mut self) {
         let hidden: IdSet =
             (0..).zip(&self.gpus).filter(|(_, facts)| facts.gpu.hidden).map(|(at, _)| at).collect();
         if !hidden.is_empty() {
@@ -178,7 +178,7 @@ impl Facts {
     }
 
     /// A hidden GPU's links are taken to be what the other ends say.
-    pub(super) fn speak_for_hidden(&mut self) {
+    pub fn speak_for_hidden(&mut self) {
         for (a, b) in pairs(self.gpus.len()) {
             if self.gpus[a].gpu.hidden || self.gpus[b].gpu.hidden {
                 self.set_both(a, b, self.claim(a, b).or(self.claim(b, a)));
@@ -188,7 +188,7 @@ impl Facts {
     }
 
     /// A UUID that several partitions share selects none of them, so it is no name.
-    pub(super) fn drop_shared_uuids(&mut self) {
+    pub fn drop_shared_uuids(&mut self) {
         let uuids: Vec<Option<String>> =
             self.gpus.iter().map(|facts| facts.gpu.uuid.clone()).collect();
         for facts in &mut self.gpus {
@@ -199,7 +199,7 @@ impl Facts {
     }
 
     /// Joins the GPUs that have links to NVSwitches, each pair at the lesser of their totals.
-    pub(super) fn join_by_switches(&mut self, uplinks: &[Option<Claim>]) {
+    pub fn join_by_switches(&mut self, uplinks: &[Option<Claim>]) {
         for (a, b) in pairs(self.gpus.len()) {
             if let (Some(x), Some(y)) = (uplinks[a], uplinks[b]) {
                 let lesser = if (x.gbps, x.width) <= (y.gbps, y.width) { x } else { y };
@@ -209,7 +209,7 @@ impl Facts {
     }
 
     /// Gives the two GCDs of an MI250 card their links, until a source counts them.
-    pub(super) fn join_card(&mut self, a: usize, b: usize) {
+    pub fn join_card(&mut self, a: usize, b: usize) {
         let is_open = |claim: Option<Claim>| claim.is_none_or(Claim::is_unmeasured_xgmi);
         if is_open(self.claim(a, b)) && is_open(self.claim(b, a)) {
             let links = Claim::wired(LinkKind::Xgmi, Some(catalog::LINKS_IN_CARD));
@@ -218,7 +218,7 @@ impl Facts {
     }
 
     /// For a source that lists only wires: GPUs that XGMI joins through others get a route.
-    pub(super) fn route_within_hives(&mut self) {
+    pub fn route_within_hives(&mut self) {
         let count = self.gpus.len();
         let xgmi = |a, b| self.claim(a, b).is_some_and(|claim| claim.kind == LinkKind::Xgmi);
         let hive = groups(count, |a, b| xgmi(a, b) && xgmi(b, a));
@@ -231,12 +231,12 @@ impl Facts {
 }
 
 /// Every pair of numbers below `count` once, the lower first.
-pub(super) fn pairs(count: usize) -> impl Iterator<Item = (usize, usize)> {
+pub fn pairs(count: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..count).flat_map(move |a| (a + 1..count).map(move |b| (a, b)))
 }
 
 /// For each number below `count`, the lowest that `joined` connects it to, directly or not.
-pub(super) fn groups(count: usize, joined: impl Fn(usize, usize) -> bool) -> Vec<usize> {
+pub fn groups(count: usize, joined: impl Fn(usize, usize) -> bool) -> Vec<usize> {
     let mut group: Vec<usize> = (0..count).collect();
     for (a, b) in pairs(count) {
         if group[a] != group[b] && joined(a, b) {

@@ -1,25 +1,20 @@
-//! The running node, or a copy of its `/sys` and `/proc`. Nothing here loads a GPU library but
-//! [`discover_with_nvml`], which only the command calls.
+//! The running node, or a copy of its `/sys` and `/proc`. Nothing here loads a GPU library.
 
 mod host;
 mod network;
-mod nvidia;
-#[cfg(feature = "cli")]
-mod nvml;
-mod pci;
+pub mod nvidia;
+pub mod pci;
 
 use std::fmt::Write;
 use std::path::Path;
 
 pub use network::refresh_ports;
-#[cfg(feature = "cli")]
-pub use nvml::discover_with_nvml;
+use pci::Bus;
 
 use super::facts::{Claim, Facts, pairs};
 use super::read::kfd;
 use super::{Error, LinkKind, Topology, Vendor, builtin};
 use crate::sys::tree::Entry;
-use pci::Bus;
 
 const KFD_DIRECTORIES: [&str; 2] =
     ["sys/devices/virtual/kfd/kfd/topology", "sys/class/kfd/kfd/topology"];
@@ -62,7 +57,7 @@ pub fn fingerprint(root: &Path) -> String {
 }
 
 /// The KFD tree, and how many nodes it has.
-fn kfd_directory<'a>(root: &Entry<'a>) -> Option<(Entry<'a>, usize)> {
+pub fn kfd_directory<'a>(root: &Entry<'a>) -> Option<(Entry<'a>, usize)> {
     KFD_DIRECTORIES.into_iter().find_map(|path| {
         let directory = root.join(path);
         let nodes = directory.join("nodes").names().len();
@@ -80,7 +75,7 @@ pub(super) fn read(root: &Entry<'_>) -> Result<Facts, Error> {
 }
 
 /// The node with its NVIDIA GPUs, which may be none, or else with its AMD GPUs.
-fn assemble(root: &Entry<'_>, bus: &Bus<'_>, nvidia: Facts) -> Result<Facts, Error> {
+pub fn assemble(root: &Entry<'_>, bus: &Bus<'_>, nvidia: Facts) -> Result<Facts, Error> {
     let amd = kfd_directory(root)
         .map(|(directory, _)| kfd::read(&directory))
         .transpose()?

@@ -14,10 +14,14 @@ use crate::syntax::SyntaxError;
 /// A PCI address. It displays as `0000:c1:00.0`, and orders as the bus does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PciAddress {
-    pub(crate) domain: u32,
-    pub(crate) bus: u8,
-    pub(crate) device: u8,
-    pub(crate) function: u8,
+    #[doc(hidden)]
+    pub domain: u32,
+    #[doc(hidden)]
+    pub bus: u8,
+    #[doc(hidden)]
+    pub device: u8,
+    #[doc(hidden)]
+    pub function: u8,
 }
 
 fn fields(input: &str) -> nom::IResult<&str, (u32, u32, Option<u32>, u32)> {

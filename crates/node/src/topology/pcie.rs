@@ -25,11 +25,11 @@ pub enum Distance {
 }
 
 impl Distance {
-    pub(super) const ALL: [Self; 5] =
+    pub const ALL: [Self; 5] =
         [Self::Switch, Self::Switches, Self::HostBridge, Self::HostBridges, Self::NumaNodes];
 
     /// The share of the slot's rate that a pair gets.
-    pub(super) fn share(self) -> f64 {
+    pub fn share(self) -> f64 {
         match self {
             Self::Switch => 1.0,
             Self::Switches => 0.9,
@@ -40,10 +40,7 @@ impl Distance {
     }
 
     /// The distance of two devices, each given by its place and NUMA node. What is unknown is far.
-    pub(super) fn between(
-        a: (Option<&Place>, Option<u32>),
-        b: (Option<&Place>, Option<u32>),
-    ) -> Self {
+    pub fn between(a: (Option<&Place>, Option<u32>), b: (Option<&Place>, Option<u32>)) -> Self {
         if let (Some(x), Some(y)) = (a.0, b.0) {
             if !x.switches.is_empty() && x.switches.first() == y.switches.first() {
                 return if x.switches == y.switches { Self::Switch } else { Self::Switches };
@@ -58,7 +55,7 @@ impl Distance {
 
 /// Where a device hangs in the PCI tree.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Place {
+pub struct Place {
     /// The domain and number of its root bus.
     pub host_bridge: Option<(u32, u8)>,
     /// The upstream port of each switch above it, from the root down.
@@ -67,19 +64,19 @@ pub(super) struct Place {
 
 impl Place {
     /// The place below a chain of bridges: a root port, then two ports for each switch.
-    pub(super) fn below(host_bridge: Option<(u32, u8)>, bridges: &[PciAddress]) -> Self {
+    pub fn below(host_bridge: Option<(u32, u8)>, bridges: &[PciAddress]) -> Self {
         Self { host_bridge, switches: bridges.iter().skip(1).step_by(2).copied().collect() }
     }
 }
 
 /// The gigatransfers a second of a PCIe generation.
 #[cfg(feature = "cli")]
-pub(crate) fn gigatransfers(generation: u32) -> Option<f64> {
+pub fn gigatransfers(generation: u32) -> Option<f64> {
     [2.5, 5.0, 8.0, 16.0, 32.0, 64.0, 128.0].get(generation.checked_sub(1)? as usize).copied()
 }
 
 /// The nominal GB/s one way of a PCIe link: 16 for sixteen lanes at 8 GT/s.
-pub(crate) fn gbps(gigatransfers: f64, lanes: u32) -> Option<f64> {
+pub fn gbps(gigatransfers: f64, lanes: u32) -> Option<f64> {
     // The first two generations spend a fifth of their bits on the line code.
     let payload = if gigatransfers < 8.0 { 0.8 } else { 1.0 };
     let sane = (1.0..=1024.0).contains(&gigatransfers) && (1..=64).contains(&lanes);
@@ -87,12 +84,12 @@ pub(crate) fn gbps(gigatransfers: f64, lanes: u32) -> Option<f64> {
 }
 
 /// The same from Linux's words, such as `16.0 GT/s PCIe` and `16`.
-pub(super) fn gbps_of_text(speed: &str, lanes: &str) -> Option<f64> {
+pub fn gbps_of_text(speed: &str, lanes: &str) -> Option<f64> {
     gbps(speed.split_whitespace().next()?.parse().ok()?, lanes.trim().parse().ok()?)
 }
 
 /// The same from hwloc's figure, which from 8 GT/s on is less the line code's 2 bits in 130.
-pub(super) fn gbps_of_payload(payload: f64) -> Option<f64> {
+pub fn gbps_of_payload(payload: f64) -> Option<f64> {
     if !(0.1..1e4).contains(&payload) {
         return None;
     }
@@ -101,6 +98,6 @@ pub(super) fn gbps_of_payload(payload: f64) -> Option<f64> {
 }
 
 /// The lesser of two rates, of which either may be unknown.
-pub(super) fn slower(a: Option<f64>, b: Option<f64>) -> Option<f64> {
+pub fn slower(a: Option<f64>, b: Option<f64>) -> Option<f64> {
     a.into_iter().chain(b).reduce(f64::min)
 }

@@ -2,13 +2,19 @@
 
 #[cfg(feature = "cli")]
 pub mod archive;
+#[cfg(feature = "readers")]
 mod hwloc;
 #[cfg(feature = "cli")]
 mod joined;
 pub(super) mod kfd;
+#[cfg(feature = "readers")]
 mod nccl;
+#[cfg(feature = "readers")]
 mod paste;
+#[cfg(feature = "readers")]
 mod smi;
 mod snapshot;
+#[cfg(feature = "readers")]
 pub(super) mod source;
+#[cfg(feature = "readers")]
 mod xml;

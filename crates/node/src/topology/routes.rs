@@ -50,6 +50,7 @@ impl Topology {
     /// loses as much as its widest path does. GPUs that the node lacks are ignored.
     ///
     /// ```
+    /// # use topobind_node as topobind;
     /// use topobind::topology::{GpuIndex, Topology};
     ///
     /// let mut node = Topology::builtin("mi250x").unwrap();

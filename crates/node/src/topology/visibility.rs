@@ -12,8 +12,6 @@
 
 mod device;
 mod gres;
-#[cfg(feature = "cli")]
-mod identify;
 mod partitions;
 mod runtime;
 mod step;
@@ -21,8 +19,6 @@ mod variables;
 
 pub use device::Device;
 pub use gres::{Detection, GresError, GresOrder, by_ordinals};
-#[cfg(feature = "cli")]
-pub use identify::{NotFound, identify, unknown_devices};
 pub use partitions::{is_mig, package, partitions};
 pub use step::{StepError, StepVariables};
 pub use variables::{AmdList, Assignment, has_hip_list, is_list, is_ours_to_set, show};

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use topobind::idset::IdSet;
-use topobind::sweep::links::Links;
-use topobind::sweep::{BackendKind, Fault, Setup};
-use topobind::topology::{GpuIndex, Link, LinkKind, Topology};
+use topobind_gpu::sweep::links::Links;
+use topobind_gpu::sweep::{BackendKind, Fault, Setup};
+use topobind_node::idset::IdSet;
+use topobind_node::topology::{GpuIndex, Link, LinkKind, Topology};
 
 use crate::failure::Failure;
 use crate::node::NodeArgs;

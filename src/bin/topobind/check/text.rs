@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use topobind::check::report::{Report, rate};
+use topobind_gpu::check::report::{Report, rate};
 
 use crate::output::Table;
 

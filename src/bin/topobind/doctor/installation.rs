@@ -11,10 +11,9 @@ use std::fmt::Display;
 use std::path::Path;
 
 use serde::Serialize;
-
-use crate::config::{CheckMode, Config};
-use crate::slurm::conf::SlurmConf;
-use crate::slurm::plugstack::Stack;
+use topobind::config::{CheckMode, Config};
+use topobind_node::slurm::conf::SlurmConf;
+use topobind_node::slurm::plugstack::Stack;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -2,9 +2,9 @@
 
 use std::io;
 
-use topobind::idset::IdSet;
-use topobind::sys::placement::{affinity, set_affinity};
-use topobind::topology::visibility::own_variable;
+use topobind_node::idset::IdSet;
+use topobind_node::sys::placement::{affinity, set_affinity};
+use topobind_node::topology::visibility::own_variable;
 
 use crate::launcher::{Place, SLURM, number};
 

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use serde::{Serialize, Serializer};
 use topobind::gpu_bind::{self, Plan, Rank, TaskPlan};
-use topobind::idset::IdSet;
 use topobind::pmix_map::{self, ProcessMap};
+use topobind_node::idset::IdSet;
 
 use super::why::{self, Columns};
 use super::{Args, MOST_TASKS, Setting};

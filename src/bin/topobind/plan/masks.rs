@@ -1,8 +1,8 @@
 //! The options that give the tasks their CPUs.
 
-use topobind::idset::IdSet;
-use topobind::syntax::SyntaxError;
-use topobind::topology::Topology;
+use topobind_node::idset::IdSet;
+use topobind_node::syntax::SyntaxError;
+use topobind_node::topology::Topology;
 
 use super::Setting;
 use crate::failure::Failure;

@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 use topobind::gpu_bind::{Memory, Plan, SlowestLink, TaskPlan, View};
-use topobind::idset::IdSet;
 use topobind::picture::words::{number, printable};
 use topobind::pmix_map::grid::Grid;
-use topobind::topology::GpuIndex;
+use topobind_node::idset::IdSet;
+use topobind_node::topology::GpuIndex;
 
 use super::Setting;
 use crate::output::Table;
@@ -111,7 +111,7 @@ pub fn explain(setting: &Setting, plan: &Plan, plain: &Plan) -> String {
         && let Some(task) = plan.tasks.first()
     {
         let lists =
-            task.env.iter().filter(|(name, _)| topobind::topology::visibility::is_list(name));
+            task.env.iter().filter(|(name, _)| topobind_node::topology::visibility::is_list(name));
         let lists = lists.filter_map(|(name, list)| Some((name, printable(list.as_ref()?))));
         notes.extend(lists.map(|(name, list)| format!("Every task has {name}={list}.")));
     }

@@ -9,8 +9,8 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::{Duration, Instant};
 
-use topobind::idset::IdSet;
-use topobind::sys::placement::affinity;
+use topobind_node::idset::IdSet;
+use topobind_node::sys::placement::affinity;
 
 use crate::launcher::Place;
 

@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 use topobind::gpu_bind;
-use topobind::idset::IdSet;
-use topobind::topology::visibility::{Visibility, own_variable};
-use topobind::topology::{AdapterKind, GpuIndex, Topology, Vendor};
+use topobind_node::idset::IdSet;
+use topobind_node::topology::visibility::{Visibility, own_variable};
+use topobind_node::topology::{AdapterKind, GpuIndex, Topology, Vendor};
 
 use super::{ADAPTER_LISTS, Report, list, named};
 

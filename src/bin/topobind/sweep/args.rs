@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 use clap::value_parser;
-use topobind::idset::IdSet;
-use topobind::sweep::config::{
+use topobind_gpu::sweep::config::{
     MOST_AT_ONCE, MOST_BLOCKS, MOST_THREADS, executor_kind, memory_kind,
 };
-use topobind::sweep::{BackendKind, ExecutorKind, Fault, MemoryKind, Options, Setup, Size};
-use topobind::syntax::SyntaxError;
+use topobind_gpu::sweep::{BackendKind, ExecutorKind, Fault, MemoryKind, Options, Setup, Size};
+use topobind_node::idset::IdSet;
+use topobind_node::syntax::SyntaxError;
 
 use crate::node::NodeArgs;
 

@@ -1,9 +1,9 @@
 //! `--list` and `--explain`, which open no back end.
 
 use serde_json::{Value, json};
-use topobind::sweep::config::Entry;
-use topobind::sweep::{Program, Transfer};
-use topobind::topology::Topology;
+use topobind_gpu::sweep::config::Entry;
+use topobind_gpu::sweep::{Program, Transfer};
+use topobind_node::topology::Topology;
 
 use super::args::Args;
 use super::report::Route;

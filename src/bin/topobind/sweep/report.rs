@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
 use serde::Serialize;
-use topobind::sweep::{
+use topobind_gpu::sweep::{
     BackendKind, ExecutorKind, Measurement, Memory, Mismatch, Outcome, Size, Timing, Transfer,
 };
 

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
-use topobind::sweep::config::{self, Entry};
-use topobind::sweep::{Device, Measurement, Observer, Runner, Transfer};
+use topobind_gpu::sweep::config::{self, Entry};
+use topobind_gpu::sweep::{Device, Measurement, Observer, Runner, Transfer};
 
 use super::args::{Args, Preset};
 use super::report::{End, Printer, Summary};

@@ -1,10 +1,10 @@
 //! What is to be run: the tests of a config file, or of a preset.
 
-use topobind::sweep::config::{self, Entry, MOST_AT_ONCE};
-use topobind::sweep::links::Links;
-use topobind::sweep::presets::{Letters, Pairs, Scope, Subsets};
-use topobind::sweep::{BackendKind, ExecutorKind, Transfer, numa_nodes};
-use topobind::topology::{GpuIndex, Topology};
+use topobind_gpu::sweep::config::{self, Entry, MOST_AT_ONCE};
+use topobind_gpu::sweep::links::Links;
+use topobind_gpu::sweep::presets::{Letters, Pairs, Scope, Subsets};
+use topobind_gpu::sweep::{BackendKind, ExecutorKind, Transfer, numa_nodes};
+use topobind_node::topology::{GpuIndex, Topology};
 
 use super::args::{Args, Preset};
 use crate::failure::Failure;

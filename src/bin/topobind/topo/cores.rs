@@ -1,7 +1,7 @@
 //! Cores as Slurm numbers them.
 
-use topobind::idset::IdSet;
-use topobind::topology::{NumaNode, Topology};
+use topobind_node::idset::IdSet;
+use topobind_node::topology::{NumaNode, Topology};
 
 /// The node's cores in the order of Slurm's core indices, which is hwloc's: socket by socket, and
 /// within one by NUMA node. Linux may well number the CPUs of two sockets alternately.

@@ -1,9 +1,9 @@
 //! A node as lines of `gres.conf`.
 
-use topobind::idset::IdSet;
-use topobind::syntax::quoted;
-use topobind::topology::visibility::is_mig;
-use topobind::topology::{Gpu, Link, LinkKind, Topology, Vendor};
+use topobind_node::idset::IdSet;
+use topobind_node::syntax::quoted;
+use topobind_node::topology::visibility::is_mig;
+use topobind_node::topology::{Gpu, Link, LinkKind, Topology, Vendor};
 
 use super::cores;
 use crate::failure::Failure;

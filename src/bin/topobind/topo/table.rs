@@ -1,7 +1,7 @@
 //! A node as tables for people. The partitions of a package share a row.
 
 use topobind::picture::words::{self, Package};
-use topobind::topology::{Gpu, Link, LinkKind, Topology};
+use topobind_node::topology::{Gpu, Link, LinkKind, Topology};
 
 use crate::output::Table;
 

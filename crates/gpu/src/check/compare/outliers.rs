@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::Serialize;
+use topobind_node::topology::{GpuIndex, PciAddress};
+use topobind_node::verdict::Verdict;
 
 use super::{Fleet, Hardware, Node};
 use crate::check::report::{Finding, Kind, rate, rounded};
 use crate::check::subject::{Subject, blame};
-use crate::health::verdict::Verdict;
-use crate::topology::{GpuIndex, PciAddress};
 
 /// The most findings that are listed for one node.
 const FINDING_LIMIT: usize = 16;

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::io::{BufRead, Read};
 
 use anstream::adapter::StripBytes;
+use topobind_node::syntax::quoted;
+use topobind_node::verdict::one_line;
 
 use super::CompareError;
-use crate::health::verdict::one_line;
-use crate::syntax::quoted;
 
 /// The most bytes in one report.
 const REPORT_LIMIT: usize = 16 << 20;

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use topobind_node::topology::visibility::{is_mig, package};
+use topobind_node::topology::{GpuIndex, LinkKind, Topology};
+
 use crate::check::evidence::{Evidence, Trial};
 use crate::check::records::baseline::Known;
 use crate::check::records::carry::between_packages;
 use crate::check::subject::{Route, Subject};
-use crate::topology::visibility::{is_mig, package};
-use crate::topology::{GpuIndex, LinkKind, Topology};
 
 /// Below this share of its expected rate a link is slow.
 pub const SLOW: f64 = 0.75;

@@ -3,13 +3,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use topobind_node::deadlines::STALL;
+
 use super::{Judge, list};
 use crate::check::evidence::NewError;
 use crate::check::probe::{Sample, Stop};
 use crate::check::reading::{Event, Severity};
 use crate::check::report::Kind;
 use crate::check::subject::{Subject, blame};
-use crate::health::STALL;
 
 impl Judge<'_> {
     /// The GPUs and links whose work ended in a way that `pick` describes, a GPU standing for its

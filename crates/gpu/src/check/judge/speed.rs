@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use topobind_node::verdict::Verdict;
+
 use super::{Judge, Shortfall, list};
 use crate::check::evidence::TRIES;
 use crate::check::report::{Kind, rate, rounded};
 use crate::check::subject::{Subject, blame};
-use crate::health::verdict::Verdict;
 
 impl Judge<'_> {
     pub(super) fn speed(&mut self) {

@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use topobind_node::topology::visibility::{is_mig, package};
+use topobind_node::topology::{GpuIndex, LinkKind, Vendor};
+
 use super::{Judge, Shortfall};
 use crate::check::evidence::{TRIES, median};
 use crate::check::records::baseline::Rate;
 use crate::check::report::{Kind, rate, rounded};
 use crate::check::subject::{Route, Subject, blame};
 use crate::sweep::links::packages;
-use crate::topology::visibility::{is_mig, package};
-use crate::topology::{GpuIndex, LinkKind, Vendor};
 
 /// How many links run side by side now, and how many did in the baseline.
 #[derive(Clone, Copy)]
@@ -54,9 +55,7 @@ impl Judge<'_> {
         self.criteria.simulated
             || match topology.gpu(gpu).vendor {
                 Vendor::Nvidia => self.nvlinks(gpu).is_some_and(|count| count.share() < 1.0),
-                Vendor::Amd => {
-                    self.criteria.discovered && recorded.is_some_and(|gpu| gpu.discovered)
-                }
+                _ => self.criteria.discovered && recorded.is_some_and(|gpu| gpu.discovered),
             }
     }
 

@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Not;
 
 use serde::{Deserialize, Serialize};
+use topobind_node::sys::store::Record;
+use topobind_node::topology::identity::Identity;
+use topobind_node::topology::visibility::{package, partitions};
+use topobind_node::topology::{GpuIndex, LinkKind, Topology};
 
 use super::carry::between_packages;
 use crate::check::evidence::Evidence;
 use crate::check::reading::PcieLink;
 use crate::check::report::rounded;
 use crate::check::subject::{PortId, Route, Subject};
-use crate::health::identity::Identity;
-use crate::sys::store::Record;
-use crate::topology::visibility::{package, partitions};
-use crate::topology::{GpuIndex, LinkKind, Topology};
 
 /// The stored form.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

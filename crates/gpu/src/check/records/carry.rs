@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
+use topobind_node::sys::process::Process;
+use topobind_node::sys::store::Record;
+use topobind_node::topology::identity::Identity;
+use topobind_node::topology::visibility::package;
+use topobind_node::topology::{GpuIndex, Topology};
 
 use crate::check::evidence::Trial;
 use crate::check::subject::Route;
-use crate::health::identity::Identity;
-use crate::sys::process::Process;
-use crate::sys::store::Record;
-use crate::topology::visibility::package;
-use crate::topology::{GpuIndex, Topology};
 
 /// The transfers that wait for their turn, the longest waiting first.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

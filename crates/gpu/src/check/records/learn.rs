@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use topobind_node::topology::identity::Identity;
+use topobind_node::topology::visibility::package;
+use topobind_node::topology::{GpuIndex, LinkKind};
+use topobind_node::weak_links::{WeakLink, WeakLinks};
+
 use crate::check::evidence::Evidence;
 use crate::check::judge::criteria::{Basis, Criteria};
 use crate::check::judge::{Judgement, Shortfall};
 use crate::check::report::{Kind, rounded};
 use crate::check::subject::Subject;
-use crate::health::identity::Identity;
-use crate::health::weak::{WeakLink, WeakLinks};
-use crate::topology::visibility::package;
-use crate::topology::{GpuIndex, LinkKind};
 
 /// A link that is gone still leaves the way through the host.
 const LEAST_SHARE: f64 = 0.01;

@@ -7,16 +7,16 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use topobind_node::sys::process::Process;
+use topobind_node::sys::store::Record;
+use topobind_node::topology::identity::Identity;
+use topobind_node::topology::{GpuIndex, Topology};
 
 use crate::check::evidence::NewError;
 use crate::check::reading::{
     Counts, Event, NVML_ECC, PortReading, Reading, Readings, Severity, rises,
 };
 use crate::check::subject::{PortId, Subject};
-use crate::health::identity::Identity;
-use crate::sys::process::Process;
-use crate::sys::store::Record;
-use crate::topology::{GpuIndex, Topology};
 
 /// Sound hardware corrects an error now and then. This many between two looks warn.
 const MANY_CORRECTED: u64 = 50;

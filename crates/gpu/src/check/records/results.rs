@@ -1,11 +1,11 @@
 //! The last result of each GPU, which a later check of other GPUs leaves standing.
 
 use serde::{Deserialize, Serialize};
+use topobind_node::sys::store::Record;
+use topobind_node::topology::identity::Identity;
+use topobind_node::verdict::Verdict;
 
 use crate::check::report::Report;
-use crate::health::identity::Identity;
-use crate::health::verdict::Verdict;
-use crate::sys::store::Record;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Results {

@@ -4,6 +4,15 @@ use std::collections::BTreeSet;
 use std::io;
 use std::time::Instant;
 
+use topobind_node::slurm::controller;
+use topobind_node::state;
+use topobind_node::sys::process::Process;
+use topobind_node::topology::identity::Identity;
+use topobind_node::topology::visibility::{Visibility, package};
+use topobind_node::topology::{GpuIndex, Topology};
+use topobind_node::verdict::{Verdict, one_line};
+use topobind_node::weak_links::WeakLinks;
+
 use super::scope::{Occasion, Scope, Site};
 use super::transfers::Transfers;
 use super::{BaselineUse, Check, Monitor};
@@ -18,15 +27,7 @@ use crate::check::records::ledger::{Ledger, Period, Reporter};
 use crate::check::records::results::GpuOutcome;
 use crate::check::report::{Finding, GpuEntry, Kind, Report, TransferEntry, rounded};
 use crate::check::subject::Subject;
-use crate::health::identity::Identity;
-use crate::health::state;
-use crate::health::verdict::{Verdict, one_line};
-use crate::health::weak::WeakLinks;
-use crate::slurm::controller;
 use crate::sweep::{self, BackendKind, ExecutorKind, links};
-use crate::sys::process::Process;
-use crate::topology::visibility::{Visibility, package};
-use crate::topology::{GpuIndex, Topology};
 
 /// Why a healthy run did not become the baseline.
 #[derive(Debug, thiserror::Error)]

@@ -9,8 +9,9 @@ use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use topobind_node::topology::PciAddress;
+
 use crate::check::reading::{Event, Severity};
-use crate::topology::PciAddress;
 
 /// A read of `/dev/kmsg` gives one record, and fails if the buffer is too small for it.
 const RECORD_BYTES: usize = 8192;

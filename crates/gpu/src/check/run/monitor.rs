@@ -2,6 +2,7 @@
 //! once for the whole check, which also keeps a driver without persistence mode awake.
 
 use serde::de::DeserializeOwned;
+use topobind_node::topology::{GpuIndex, Topology, Vendor};
 
 use super::Check;
 use super::sensors::SensorConfig;
@@ -9,7 +10,6 @@ use super::worker::{Request, Worker};
 use crate::check::probe::Stop;
 use crate::check::reading::{PcieLink, Readings};
 use crate::check::records::carry::StuckWorker;
-use crate::topology::{GpuIndex, Topology, Vendor};
 
 /// Its process starts with the first question, and ends when this is dropped.
 pub struct Monitor<'a> {

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use topobind_node::topology::GpuIndex;
+
 use super::tester::route;
 use crate::check::evidence::{Evidence, TRIES, Trial};
 use crate::check::judge::criteria::Criteria;
@@ -11,7 +13,6 @@ use crate::check::records::carry::between_packages;
 use crate::check::subject::Route;
 use crate::sweep::Transfer;
 use crate::sweep::links::Links;
-use crate::topology::GpuIndex;
 
 /// How a check proceeds.
 #[derive(Clone, Debug)]

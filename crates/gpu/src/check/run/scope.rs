@@ -11,14 +11,14 @@ use std::time::Instant;
 
 pub use allocation::Allocation;
 pub use gres::NodeGres;
-pub(crate) use memory::MemoryLimit;
+pub use memory::MemoryLimit;
+use topobind_node::idset::IdSet;
+use topobind_node::slurm::conf::{GresGpus, SlurmConf};
+use topobind_node::slurm::controller::Controller;
+use topobind_node::topology::visibility::{GresError, partitions};
+use topobind_node::topology::{GpuIndex, Topology};
 
 use crate::check::judge::list;
-use crate::idset::IdSet;
-use crate::slurm::conf::{GresGpus, SlurmConf};
-use crate::slurm::controller::Controller;
-use crate::topology::visibility::{GresError, partitions};
-use crate::topology::{GpuIndex, Topology};
 
 /// On whose behalf a check runs.
 #[derive(Clone, Debug)]

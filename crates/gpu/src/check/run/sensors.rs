@@ -8,6 +8,11 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
+use topobind_node::state;
+use topobind_node::sys::tree::Entry;
+use topobind_node::topology::{
+    Adapter, AdapterKind, GpuIndex, PciAddress, Port, PortState, Topology, live,
+};
 
 use super::kernel_log::KernelLog;
 use super::sysfs::PciPath;
@@ -15,12 +20,6 @@ use crate::check::judge::list;
 use crate::check::reading::{Event, NVML_ECC, PcieLink, PortReading, Reading, Readings, Severity};
 use crate::check::subject::PortId;
 use crate::driver::nvml::{self, ComputeMode, Device, Ecc, Fabric, FarEnd, Nvml};
-use crate::health::state;
-use crate::sys::tree::Entry;
-
-use crate::topology::{
-    Adapter, AdapterKind, GpuIndex, PciAddress, Port, PortState, Topology, live,
-};
 
 /// For so long after a boot, the fabric manager and the subnet manager may still be at work.
 const STARTING: Duration = Duration::from_secs(600);

@@ -5,9 +5,10 @@
 
 use std::path::{Path, PathBuf};
 
+use topobind_node::sys::tree::Entry;
+use topobind_node::topology::PciAddress;
+
 use crate::check::reading::{PcieLink, Reading};
-use crate::sys::tree::Entry;
-use crate::topology::PciAddress;
 
 /// From this load on, an AMD GPU is at work for someone. An idle one shows a few percent at times.
 const BUSY_PERCENT: u32 = 20;

@@ -4,20 +4,20 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
+use topobind_node::deadlines::STALL;
+use topobind_node::sys::store::{Lock, Store};
+use topobind_node::topology::visibility::is_mig;
+use topobind_node::topology::{Gpu, GpuIndex, Vendor};
 
 use super::sysfs::PciPath;
 use crate::check::probe::{Locked, Opening, Probe, ProbeConfig, Round, Sample, Stop};
 use crate::check::reading::PcieLink;
 use crate::check::subject::Route;
-use crate::health::STALL;
 use crate::sweep::links::Links;
 use crate::sweep::{
     self, BackendKind, Device, Error, Measurement, Observer, Options, Outcome, Runner, Setup,
     Timing, Transfer, Unusable,
 };
-use crate::sys::store::{Lock, Store};
-use crate::topology::visibility::is_mig;
-use crate::topology::{Gpu, GpuIndex, Vendor};
 
 /// A self-test measures no speed, so it needs little data.
 const SELF_TEST_BYTES: u64 = 4 << 20;
@@ -90,7 +90,8 @@ impl<F: FnMut(Activity)> Tester<F> {
     }
 
     fn setup(&self) -> Result<Setup, Stop> {
-        let broken = |error: crate::syntax::SyntaxError| Stop::Broken(error.message().to_owned());
+        let broken =
+            |error: topobind_node::syntax::SyntaxError| Stop::Broken(error.message().to_owned());
         let faults = self.config.faults.iter().map(|fault| fault.parse());
         Ok(Setup {
             kind: self.config.backend.parse().map_err(broken)?,

@@ -2,6 +2,10 @@
 
 use std::time::Duration;
 
+use topobind_node::sys::process::Process;
+use topobind_node::topology::visibility::{Device, Visibility, is_mig, package};
+use topobind_node::topology::{GpuIndex, Vendor};
+
 use super::monitor::Monitor;
 use super::procedure::Procedure;
 use super::worker::Worker;
@@ -12,9 +16,6 @@ use crate::check::probe::{Locked, Locks, Opening, Probe, ProbeConfig, Round, Sto
 use crate::check::records::carry::Leftovers;
 use crate::check::subject::Route;
 use crate::sweep::BackendKind;
-use crate::sys::process::Process;
-use crate::topology::visibility::{Device, Visibility, is_mig, package};
-use crate::topology::{GpuIndex, Vendor};
 
 /// A baseline takes the median of this many runs of each transfer.
 const BASELINE_PASSES: usize = 3;

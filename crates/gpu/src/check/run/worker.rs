@@ -8,14 +8,13 @@ mod supervisor;
 use std::io::{self, BufRead, Write};
 
 use serde::{Deserialize, Serialize};
-
 pub use supervisor::{Launcher, Worker};
+use topobind_node::topology::{GpuIndex, Topology};
 
 use super::sensors::{SensorConfig, Sensors};
 use super::tester::{Activity, Tester};
 use crate::check::probe::{Probe, ProbeConfig, Stop};
 use crate::check::subject::Route;
-use crate::topology::{GpuIndex, Topology};
 
 /// A GPU runtime may write to stdout too, so our lines are marked.
 const ACTIVITY: &str = "topobind-activity ";

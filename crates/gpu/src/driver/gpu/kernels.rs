@@ -19,12 +19,12 @@ const BLOCKS_A_PROCESSOR: u32 = 8;
 struct Aligned<T: ?Sized>(T);
 
 static CODE_OBJECTS: [(&str, &Aligned<[u8]>); 4] = [
-    ("gfx942", &Aligned(*include_bytes!("../../../kernels/built/gfx942.hsaco"))),
-    ("gfx90a", &Aligned(*include_bytes!("../../../kernels/built/gfx90a.hsaco"))),
-    ("gfx950", &Aligned(*include_bytes!("../../../kernels/built/gfx950.hsaco"))),
-    ("gfx908", &Aligned(*include_bytes!("../../../kernels/built/gfx908.hsaco"))),
+    ("gfx942", &Aligned(*include_bytes!("../../../../../kernels/built/gfx942.hsaco"))),
+    ("gfx90a", &Aligned(*include_bytes!("../../../../../kernels/built/gfx90a.hsaco"))),
+    ("gfx950", &Aligned(*include_bytes!("../../../../../kernels/built/gfx950.hsaco"))),
+    ("gfx908", &Aligned(*include_bytes!("../../../../../kernels/built/gfx908.hsaco"))),
 ];
-static PTX: &str = concat!(include_str!("../../../kernels/built/sm_70.ptx"), "\0");
+static PTX: &str = concat!(include_str!("../../../../../kernels/built/sm_70.ptx"), "\0");
 
 /// `struct work`.
 #[repr(C)]

@@ -3,9 +3,10 @@
 use std::ffi::{c_int, c_uint, c_ulong};
 use std::ptr;
 
+use topobind_node::idset::IdSet;
+
 use super::api::{self, FieldValue, Getter, Handle, IndexedGetter, PciInfo};
 use super::{Nvml, Result};
-use crate::idset::IdSet;
 
 /// Words of a mask with room for Linux's 8,192 CPUs.
 const MASK_WORDS: c_uint = 8192 / c_ulong::BITS;

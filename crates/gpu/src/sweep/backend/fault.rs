@@ -10,9 +10,8 @@ use nom::character::complete::{char, u16 as index};
 use nom::combinator::all_consuming;
 use nom::number::complete::double;
 use nom::sequence::{preceded, separated_pair};
-
-use crate::syntax::{SyntaxError, quoted};
-use crate::topology::GpuIndex;
+use topobind_node::syntax::{SyntaxError, quoted};
+use topobind_node::topology::GpuIndex;
 
 const FORMS: &str = "slow:A-B:FACTOR, slow:A:FACTOR, corrupt:A-B, hang:A, missing:A, busy:A, \
                      noise:FRACTION, jitter:FRACTION, pause:FRACTION";

@@ -6,15 +6,15 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use queues::Queues;
+use topobind_node::topology::{GpuIndex, Topology, Vendor};
 
+use super::identify::{self, NotFound};
 use super::{
     Allocation, Backend, BackendKind, Completion, Error, Host, Operation, Setup, Started, Unusable,
     require_gpus,
 };
 use crate::driver::gpu::{self as driver, Block, Cause, Flavor, Placement, Runtime, Span};
 use crate::sweep::{Device, ExecutorKind, Memory, MemoryKind, Observer, Transfer};
-use crate::topology::visibility::{self, NotFound};
-use crate::topology::{GpuIndex, Topology, Vendor};
 
 const USUAL_BLOCK_SIZE: u32 = 256;
 /// The pause between two looks at the events. The GPUs keep the time, so it costs no accuracy.
@@ -60,7 +60,7 @@ pub(super) fn start(
         if (topology.gpu(index).vendor == Vendor::Amd) != (flavor == Flavor::Hip) {
             return Err(Unusable::NoRuntime(format!("it is no GPU for {flavor}")));
         }
-        visibility::identify(topology, &expected, index, &listed).map_err(|why| match why {
+        identify::identify(topology, &expected, index, &listed).map_err(|why| match why {
             NotFound::Missing => Unusable::Missing,
             NotFound::Unsure(why) => Unusable::NoRuntime(why.to_owned()),
         })
@@ -97,7 +97,7 @@ pub(super) fn start(
             Err(why) => unusable.push((index, why)),
         }
     }
-    let unknown_devices = visibility::unknown_devices(topology, &listed);
+    let unknown_devices = identify::unknown_devices(topology, &listed);
     if gpus.is_empty() {
         return Ok(Started { backend: Box::new(host), unusable, unknown_devices });
     }

@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use topobind_node::topology::Topology;
 
 use super::{Allocation, Backend, BackendKind, Completion, Done, Error, Operation, require_gpus};
 use crate::driver::host::{self, HostBuffer, SharedBuffer, Words};
 use crate::sweep::streams::Stream;
 use crate::sweep::{Device, Memory, Mismatch, Transfer};
-use crate::topology::Topology;
 
 /// Threads for work that leaves the number to us. A few fill a NUMA node's memory channels.
 const USUAL_THREADS: usize = 8;

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use topobind_node::topology::{GpuIndex, LinkKind, Topology};
+
 use super::{
     Allocation, Backend, BackendKind, Completion, Done, Error, Fault, Operation, Setup, Started,
     Unusable, require_gpus,
@@ -10,7 +12,6 @@ use super::{
 use crate::driver::host::portable;
 use crate::sweep::random::Random;
 use crate::sweep::{Device, Memory, Observer, Transfer};
-use crate::topology::{GpuIndex, LinkKind, Topology};
 
 /// The words that stand for a buffer.
 const WORDS: usize = 16;

@@ -8,10 +8,10 @@ use nom::bytes::complete::tag_no_case;
 use nom::character::complete::{char, digit0, digit1, one_of, satisfy, u16 as index};
 use nom::combinator::{all_consuming, opt};
 use nom::sequence::preceded;
+use topobind_node::syntax::{SyntaxError, quoted};
 
 use crate::driver::gpu::MOST_BUFFERS;
 use crate::sweep::{Executor, ExecutorKind, Memory, MemoryKind, Size};
-use crate::syntax::{SyntaxError, quoted};
 
 /// The place of a fault, as a slice of the text, and its cause.
 pub(super) type Refusal<'a> = (&'a str, String);

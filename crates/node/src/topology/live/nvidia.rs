@@ -7,24 +7,20 @@ use crate::sys::tree::Entry;
 use crate::topology::facts::{Claim, GpuFacts, pairs};
 use crate::topology::{Error, Facts, PciAddress, Vendor, catalog, limits};
 
-pub(super) const GPUS: &str = "proc/driver/nvidia/gpus";
-pub(super) const CAPABILITIES: &str = "proc/driver/nvidia/capabilities";
+pub const GPUS: &str = "proc/driver/nvidia/gpus";
+pub const CAPABILITIES: &str = "proc/driver/nvidia/capabilities";
 
 /// The ids of a MIG instance: its GPU instance, and its compute instance in that.
-pub(super) type InstanceIds = (u32, u32);
+pub type InstanceIds = (u32, u32);
 
 /// A physical GPU.
-pub(super) struct Card {
+pub struct Card {
     pub whole: GpuFacts,
     /// If there are any, the runtime shows these instead.
     pub instances: Vec<Instance>,
 }
 
-pub(super) struct Instance {
-    #[cfg_attr(
-        not(feature = "cli"),
-        expect(dead_code, reason = "NVML's instances are matched by it")
-    )]
+pub struct Instance {
     pub ids: InstanceIds,
     pub device: Option<PathBuf>,
     pub uuid: Option<String>,
@@ -37,7 +33,7 @@ fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
 }
 
 /// The MIG instances below a GPU's directory of capabilities, each with its own directory.
-pub(super) fn instances<'a>(gpu: &Entry<'a>) -> Vec<(InstanceIds, Entry<'a>)> {
+pub fn instances<'a>(gpu: &Entry<'a>) -> Vec<(InstanceIds, Entry<'a>)> {
     let within = |(outer, directory): (u32, Entry<'a>)| {
         directory
             .numbered("ci")
@@ -48,14 +44,14 @@ pub(super) fn instances<'a>(gpu: &Entry<'a>) -> Vec<(InstanceIds, Entry<'a>)> {
 }
 
 impl Card {
-    pub(super) fn new(address: PciAddress, device_id: u32) -> Self {
+    pub fn new(address: PciAddress, device_id: u32) -> Self {
         let mut whole = GpuFacts::of_product(Vendor::Nvidia, device_id);
         whole.gpu.pci = Some(address);
         Self { whole, instances: Vec::new() }
     }
 
     /// Adds the device files, which go by the minor number and not by the GPU's index.
-    pub(super) fn set_minor(&mut self, root: &Entry<'_>, minor: u32) {
+    pub fn set_minor(&mut self, root: &Entry<'_>, minor: u32) {
         self.whole.gpu.device = Some(format!("/dev/nvidia{minor}").into());
         let instance = |(ids, directory): (InstanceIds, Entry<'_>)| {
             let access = directory.join("access").read().unwrap_or_default();
@@ -84,7 +80,7 @@ impl Card {
 }
 
 /// The GPUs that the driver holds or, without a driver, those on the bus. In PCI order.
-pub(super) fn cards(root: &Entry<'_>, bus: &Bus<'_>) -> Vec<Card> {
+pub fn cards(root: &Entry<'_>, bus: &Bus<'_>) -> Vec<Card> {
     let driver = root.join(GPUS);
     let open = |address: PciAddress| {
         let device_id = bus.device(address).and_then(|device| device.directory.hex("device"));
@@ -119,7 +115,7 @@ pub(super) fn cards(root: &Entry<'_>, bus: &Bus<'_>) -> Vec<Card> {
 }
 
 /// The devices of these cards, each pair joined as `link` says of their cards' positions.
-pub(super) fn facts_with(
+pub fn facts_with(
     cards: &[Card],
     link: impl Fn(usize, usize) -> Option<Claim>,
 ) -> Result<Facts, Error> {
@@ -137,11 +133,11 @@ pub(super) fn facts_with(
     Ok(facts)
 }
 
-pub(super) fn facts(cards: &[Card]) -> Result<Facts, Error> {
+pub fn facts(cards: &[Card]) -> Result<Facts, Error> {
     facts_with(cards, |_, _| None)
 }
 
-pub(super) fn note_fallback(facts: &mut Facts, why: &str) {
+pub fn note_fallback(facts: &mut Facts, why: &str) {
     facts.note(format!(
         "NVLinks are unknown, so the GPUs are judged by the PCI tree and NUMA nodes: {why}"
     ));

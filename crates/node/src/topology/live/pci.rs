@@ -5,7 +5,7 @@ use crate::sys::tree::Entry;
 use crate::topology::pcie::{self, Place};
 use crate::topology::{Adapter, Facts, PciAddress, limits};
 
-pub(super) struct Device<'a> {
+pub struct Device<'a> {
     pub address: PciAddress,
     /// Its class and subclass.
     pub class: u32,
@@ -15,7 +15,7 @@ pub(super) struct Device<'a> {
     bridges: Vec<(PciAddress, usize)>,
 }
 
-pub(super) struct Bus<'a> {
+pub struct Bus<'a> {
     pub devices: Vec<Device<'a>>,
 }
 
@@ -52,7 +52,7 @@ impl<'a> Device<'a> {
     }
 
     /// The peak rate of the narrowest link above it. The current one drops when it is idle.
-    pub(super) fn slot_gbps(&self) -> Option<f64> {
+    pub fn slot_gbps(&self) -> Option<f64> {
         let peak = |directory: &Entry<'_>| {
             pcie::gbps_of_text(
                 &directory.value::<String>("max_link_speed")?,
@@ -79,18 +79,18 @@ impl<'a> Device<'a> {
 }
 
 impl<'a> Bus<'a> {
-    pub(super) fn scan(root: &Entry<'a>) -> Self {
+    pub fn scan(root: &Entry<'a>) -> Self {
         let links = root.join("sys/bus/pci/devices");
         let open = |name: String| Some(Device::open(root, links.join(&name), name.parse().ok()?));
         Self { devices: links.names().into_iter().filter_map(open).collect() }
     }
 
-    pub(super) fn device(&self, address: PciAddress) -> Option<&Device<'a>> {
+    pub fn device(&self, address: PciAddress) -> Option<&Device<'a>> {
         self.devices.iter().find(|device| device.address == address)
     }
 
     /// Adds each GPU's place, NUMA node, CPUs, and slot, and the network adapters.
-    pub(super) fn locate(&self, facts: &mut Facts) {
+    pub fn locate(&self, facts: &mut Facts) {
         for gpu in &mut facts.gpus {
             let Some(device) = gpu.gpu.pci.and_then(|address| self.device(address)) else {
                 continue;

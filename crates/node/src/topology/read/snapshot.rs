@@ -10,9 +10,8 @@ use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use self::adapters::AdapterEntry;
-use super::paste;
 use crate::idset::IdSet;
-use crate::syntax::{SyntaxError, quoted};
+use crate::syntax::quoted;
 use crate::topology::facts::{Claim, Facts, GpuFacts, pairs};
 use crate::topology::{Error, Gpu, GpuIndex, Link, LinkKind, PciAddress, Topology, Vendor, limits};
 
@@ -299,6 +298,7 @@ impl Snapshot {
 
 /// Reads the snapshot that starts `json`. That is a slice of `text`, in which faults are placed.
 /// Also gives the snapshot's length.
+#[cfg(feature = "readers")]
 pub(super) fn read(text: &str, json: &str) -> Result<(Facts, usize), Error> {
     let mut values = serde_json::Deserializer::from_str(json).into_iter::<Snapshot>();
     let snapshot = values.next().ok_or_else(|| Error::new("it is empty"))?.map_err(|error| {
@@ -306,11 +306,11 @@ pub(super) fn read(text: &str, json: &str) -> Result<(Facts, usize), Error> {
             .split_inclusive('\n')
             .nth(error.line().saturating_sub(1))
             .unwrap_or(&json[json.len()..]);
-        let offset = paste::offset(text, line) + error.column().saturating_sub(1);
+        let offset = super::paste::offset(text, line) + error.column().saturating_sub(1);
         let message = error.to_string();
         let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
         let cause = if error.is_eof() { "the snapshot is cut off" } else { cause };
-        SyntaxError::new(text, offset, cause.chars().take(200).collect::<String>())
+        crate::syntax::SyntaxError::new(text, offset, cause.chars().take(200).collect::<String>())
     })?;
     Ok((snapshot.into_facts()?, values.byte_offset()))
 }

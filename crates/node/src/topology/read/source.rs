@@ -27,6 +27,7 @@ impl Topology {
     /// Reads the content of a file in any supported format.
     ///
     /// ```
+    /// # use topobind_node as topobind;
     /// use topobind::topology::Topology;
     ///
     /// let node = Topology::from_bytes(br#"{"version": 1, "gpus": [{"index": 0, "vendor": "amd"}]}"#)?;

@@ -4,10 +4,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
+use topobind::config::Config;
+use topobind_node::slurm::conf::SlurmConf;
+use topobind_node::sys::{child, trust};
+
 use super::{Findings, Topic};
-use crate::config::Config;
-use crate::slurm::conf::SlurmConf;
-use crate::sys::{child, trust};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 

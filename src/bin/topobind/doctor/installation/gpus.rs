@@ -2,17 +2,18 @@
 
 use std::time::{Duration, Instant};
 
+use topobind::config::{CheckMode, Config};
+use topobind::inventory::Inventory;
+use topobind_gpu::check::run::scope::MemoryLimit;
+use topobind_gpu::sweep::BackendKind;
+use topobind_node::deadlines::DEFAULT_DEADLINE;
+use topobind_node::slurm::conf::SlurmConf;
+use topobind_node::slurm::release::Release;
+use topobind_node::sys::child;
+use topobind_node::topology::Topology;
+use topobind_node::topology::visibility::{Visibility, is_mig};
+
 use super::{Findings, Topic, files, gres};
-use crate::check::run::scope::MemoryLimit;
-use crate::config::{CheckMode, Config};
-use crate::health::DEFAULT_DEADLINE;
-use crate::slurm::conf::SlurmConf;
-use crate::slurm::release::Release;
-use crate::slurm_node::SlurmNode;
-use crate::sweep::BackendKind;
-use crate::sys::child;
-use crate::topology::Topology;
-use crate::topology::visibility::{Visibility, is_mig};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -60,10 +61,10 @@ fn snapshot(
     config: &Config,
     expected: bool,
     findings: &mut Findings,
-) -> Option<SlurmNode> {
+) -> Option<Inventory> {
     let fix = "load the GPU driver, or name a readable source with topology=";
     let start = Instant::now();
-    let node = match SlurmNode::ask(
+    let node = match Inventory::ask(
         &config.program,
         &config.topology,
         Some(name),
@@ -76,8 +77,8 @@ fn snapshot(
             return None;
         }
     };
-    if start.elapsed() > SlurmNode::DEADLINE {
-        let (took, limit) = (start.elapsed(), SlurmNode::DEADLINE);
+    if start.elapsed() > Inventory::DEADLINE {
+        let (took, limit) = (start.elapsed(), Inventory::DEADLINE);
         let message = format!("reading the node took {took:.1?}, and the plugin waits {limit:?}");
         let fix = "turn on persistence mode, or name a snapshot with topology=";
         findings.warn(Topic::Topology, message, fix);

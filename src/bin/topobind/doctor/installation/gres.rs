@@ -2,16 +2,17 @@
 
 use std::time::{Duration, Instant};
 
+use topobind::config::{CheckMode, Config};
+use topobind::inventory::Inventory;
+use topobind_gpu::check::run::scope::NodeGres;
+use topobind_node::idset::IdSet;
+use topobind_node::slurm::conf::{GresGpus, GresIndex, SlurmConf};
+use topobind_node::slurm::controller;
+use topobind_node::slurm::release::Release;
+use topobind_node::topology::visibility::{GresError, GresOrder, StepError};
+use topobind_node::topology::{GpuIndex, Topology};
+
 use super::{Findings, Topic};
-use crate::check::run::scope::NodeGres;
-use crate::config::{CheckMode, Config};
-use crate::idset::IdSet;
-use crate::slurm::conf::{GresGpus, GresIndex, SlurmConf};
-use crate::slurm::controller;
-use crate::slurm::release::Release;
-use crate::slurm_node::SlurmNode;
-use crate::topology::visibility::{GresError, GresOrder, StepError};
-use crate::topology::{GpuIndex, Topology};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const WRITE_GRES: &str = "write gres.conf with topobind topo --format gres";
@@ -90,7 +91,7 @@ pub(super) fn cores(
 pub(super) fn against_topology(
     conf: &SlurmConf,
     gres: GresGpus,
-    seen: &SlurmNode,
+    seen: &Inventory,
     config: &Config,
     findings: &mut Findings,
 ) {
@@ -139,7 +140,7 @@ fn lacks_devices(conf: &SlurmConf, gres: &GresGpus, count: usize) -> Option<(Str
 /// Follows a job with one GPU through the prolog and the plugin, for each GRES index.
 fn each_index(
     gres: &NodeGres<'_>,
-    seen: &SlurmNode,
+    seen: &Inventory,
     count: usize,
     config: &Config,
     findings: &mut Findings,

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
+use topobind_node::slurm::conf::SlurmConf;
+use topobind_node::slurm::plugstack::{Entry, Stack};
+
 use super::{Findings, Topic};
-use crate::slurm::conf::SlurmConf;
-use crate::slurm::plugstack::{Entry, Stack};
 
 /// The plugin's line and its library, if there are both.
 pub(super) fn examine<'a>(

@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use topobind::config::{Config, PmixMode};
+use topobind_node::slurm::conf::SlurmConf;
+use topobind_node::slurm::pmix::{self, OLDEST};
+use topobind_node::sys::child;
+
 use super::{Findings, Topic};
-use crate::config::{Config, PmixMode};
-use crate::slurm::conf::SlurmConf;
-use crate::slurm::pmix::{self, OLDEST};
-use crate::sys::child;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const LIBRARY: &str = "libpmix.so.2";

@@ -3,12 +3,15 @@
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use topobind::config::{CheckMode, Config};
+use topobind_gpu::check::settings::doubtful_settings;
+use topobind_node::deadlines::DEFAULT_DEADLINE;
+use topobind_node::deadlines::OVERRUN;
+use topobind_node::slurm::conf::{PrologLimit, SlurmConf};
+use topobind_node::slurm::release::{KNOWN, Release};
+use topobind_node::sys::child::{self, Outcome};
+
 use super::{Findings, Topic};
-use crate::config::{CheckMode, Config};
-use crate::health::{DEFAULT_DEADLINE, OVERRUN, doubtful_settings};
-use crate::slurm::conf::{PrologLimit, SlurmConf};
-use crate::slurm::release::{KNOWN, Release};
-use crate::sys::child::{self, Outcome};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 

@@ -6,9 +6,9 @@
 
 use std::time::Instant;
 
-use crate::idset::IdSet;
-use crate::slurm::conf::{GresGpus, SlurmConf};
-use crate::slurm::controller::{Controller, ControllerError};
+use topobind_node::idset::IdSet;
+use topobind_node::slurm::conf::{GresGpus, SlurmConf};
+use topobind_node::slurm::controller::{Controller, ControllerError};
 
 /// What slurmd tells the prolog of a job.
 #[derive(Clone, Debug)]

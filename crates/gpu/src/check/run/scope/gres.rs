@@ -4,12 +4,14 @@
 use std::path::Path;
 use std::time::Instant;
 
-use crate::idset::IdSet;
-use crate::slurm::conf::{self, GresGpus, GresIndex, SlurmConf};
-use crate::slurm::controller::{Controller, ControllerError};
-use crate::sys::child;
-use crate::topology::visibility::{self, Detection, GresError, GresOrder, Visibility, is_mig};
-use crate::topology::{GpuIndex, Topology, Vendor};
+use topobind_node::idset::IdSet;
+use topobind_node::slurm::conf::{self, GresGpus, GresIndex, SlurmConf};
+use topobind_node::slurm::controller::{Controller, ControllerError};
+use topobind_node::sys::child;
+use topobind_node::topology::visibility::{
+    self, Detection, GresError, GresOrder, Visibility, is_mig,
+};
+use topobind_node::topology::{GpuIndex, Topology, Vendor};
 
 /// Why it is not known what Slurm makes of a node's GPUs.
 #[derive(Debug, thiserror::Error)]

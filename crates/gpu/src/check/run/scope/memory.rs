@@ -2,16 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use crate::slurm::conf::SlurmConf;
+use topobind_node::slurm::conf::SlurmConf;
+use topobind_node::topology::Topology;
+
 use crate::sweep::links::Links;
-use crate::topology::Topology;
 
 /// What a GPU runtime is allowed for each GPU that it opens, in MiB. It is an estimate.
 const RUNTIME_MIB: u64 = 256;
 
 /// A node's `MemSpecLimit` beside what the check needs of the host's memory, all in MiB.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct MemoryLimit {
+pub struct MemoryLimit {
     pub limit: u64,
     /// With less, the kernel would kill the check or slurmd.
     pub least: u64,
@@ -21,7 +22,7 @@ pub(crate) struct MemoryLimit {
 
 impl MemoryLimit {
     /// `None` if slurmd has no limit.
-    pub(crate) fn of(conf: &SlurmConf, node: &str, topology: &Topology) -> Option<Self> {
+    pub fn of(conf: &SlurmConf, node: &str, topology: &Topology) -> Option<Self> {
         let limit = conf.slurmd_memory(node)?;
         // In a round, each NUMA node with a GPU sends from one buffer and receives into another.
         let homes: BTreeSet<_> = topology.gpus().iter().map(|gpu| gpu.numa).collect();
@@ -31,7 +32,7 @@ impl MemoryLimit {
     }
 
     /// Why the check must not start.
-    pub(crate) fn obstacle(self) -> Option<String> {
+    pub fn obstacle(self) -> Option<String> {
         let Self { limit, least, .. } = self;
         (limit < least).then(|| {
             format!("the check needs at least {least} MiB beside slurmd, and MemSpecLimit={limit}")

@@ -10,17 +10,17 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
+use topobind_node::deadlines::STALL;
+use topobind_node::sys::child::{self, End};
+use topobind_node::sys::process::{Effort, Process};
+use topobind_node::topology::GpuIndex;
+use topobind_node::verdict::one_line;
 
 use super::{ACTIVITY, REPLY, Request};
 use crate::check::probe::{Locked, Opening, Probe, ProbeConfig, Round, Stop};
 use crate::check::run::tester::Activity;
 use crate::check::subject::Route;
-use crate::health::STALL;
-use crate::health::verdict::one_line;
 use crate::sweep::watchdog::{TICK, Watchdog};
-use crate::sys::child::{self, End};
-use crate::sys::process::{Effort, Process};
-use crate::topology::GpuIndex;
 
 /// The longest line that is read whole: a snapshot of the largest node fits.
 const LINE_LIMIT: u64 = 32 << 20;

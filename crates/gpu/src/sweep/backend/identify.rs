@@ -1,7 +1,8 @@
 //! Finding the topology's GPUs among the devices that a runtime shows.
 
+use topobind_node::topology::{Gpu, GpuIndex, PciAddress, Topology};
+
 use crate::driver::gpu::{Listed, Ordinal};
-use crate::topology::{Gpu, GpuIndex, PciAddress, Topology};
 
 /// Why no device of a runtime is a given GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,0 +1,8 @@
+//! All that loads a vendor's library: the drivers, the sweep of transfers and the health check.
+//!
+//! Only the command uses this crate. It is never part of the plugin.
+
+pub mod check;
+pub mod discovery;
+pub mod driver;
+pub mod sweep;
