@@ -5,14 +5,20 @@ use std::time::Duration;
 
 use topobind_node::syntax::quoted;
 use topobind_node::sys::store;
-use topobind_node::topology::Topology;
+use topobind_node::topology::{Topology, Vendor};
 
 use crate::gpu_bind::Request;
 
 const KEYS: &str = "view, env, cpus, weights, for, cores, mem, nic, default, rewrite, pmix, \
                     topology, state, program, prolog, epilog, deadline, floor, backend, faults, prometheus";
-const BACKENDS: [&str; 5] = ["auto", "host", "hip", "cuda", "sim"];
+
 const LONGEST_DEADLINE: f64 = 3600.0;
+
+/// The values of `backend=`.
+pub fn backends() -> Vec<&'static str> {
+    let runtimes = Vendor::ALL.map(|vendor| vendor.info().runtime.backend);
+    [&["auto", "host"][..], &runtimes, &["sim"]].concat()
+}
 
 /// What the prolog does before a job with GPUs, or the epilog after it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -168,8 +174,9 @@ impl Config {
             }
             "floor" => self.floor = Some(number('%', 100.0)?),
             "backend" => {
-                let name = BACKENDS.into_iter().find(|name| name.eq_ignore_ascii_case(value));
-                let name = name.ok_or_else(|| bad(&format!("values: {}", BACKENDS.join(", "))))?;
+                let name = backends().into_iter().find(|name| name.eq_ignore_ascii_case(value));
+                let name =
+                    name.ok_or_else(|| bad(&format!("values: {}", backends().join(", "))))?;
                 self.backend = Some(name.to_owned());
             }
             _ => return Err(format!("unknown key {} (keys: {KEYS})", quoted(&key))),

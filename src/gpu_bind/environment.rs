@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
-use topobind_node::topology::visibility::{self, AmdList};
 use topobind_node::topology::{Gpu, Topology, Vendor};
+use topobind_node::topology::{vendor, visibility};
 
 use super::{Env, Request, Step, View};
 
@@ -14,7 +14,8 @@ pub(super) type Variables = BTreeMap<&'static str, Option<String>>;
 pub(super) struct Environment<'a> {
     gpus: Vec<(&'a Gpu, &'a str)>,
     vendors: Vec<Vendor>,
-    amd_list: AmdList,
+    /// The variable that the request asks for.
+    variable: Option<&'static str>,
     /// Under `view=all`, what every task sees.
     common: Option<Vec<usize>>,
 }
@@ -31,10 +32,11 @@ impl<'a> Environment<'a> {
             step.gpus.iter().map(|(gpu, name)| (topology.gpu(*gpu), name.as_str())).collect();
         let mut vendors: Vec<Vendor> = gpus.iter().map(|(gpu, _)| gpu.vendor).collect();
         vendors.dedup();
-        let amd_list = match request.env.unwrap_or_default() {
-            Env::Auto | Env::Rocr => AmdList::Rocr,
-            Env::Hip => AmdList::Hip,
-            Env::Cuda => AmdList::Cuda,
+        let variable = match request.env.unwrap_or_default() {
+            Env::Auto => None,
+            Env::Rocr => Some(vendor::ROCR),
+            Env::Hip => Some(vendor::HIP),
+            Env::Cuda => Some(vendor::CUDA),
         };
         let common = (request.view == Some(View::All)).then(|| {
             let mut order = groups.concat();
@@ -42,7 +44,7 @@ impl<'a> Environment<'a> {
             order.extend(unused);
             order
         });
-        Self { gpus, vendors, amd_list, common }
+        Self { gpus, vendors, variable, common }
     }
 
     /// The environment of a task with these GPUs.
@@ -67,7 +69,7 @@ impl<'a> Environment<'a> {
             ("TOPOBIND_PCI", addresses.and_then(list)),
         ]);
         let named: Vec<_> = seen.iter().map(|gpu| (vendor(gpu), self.gpus[*gpu].1)).collect();
-        variables.extend(visibility::show(&named, &self.vendors, self.amd_list));
+        variables.extend(visibility::show(&named, &self.vendors, self.variable));
         variables
     }
 }

@@ -2,13 +2,14 @@
 
 mod adapters;
 mod builtin;
-mod catalog;
+
 mod error;
 pub mod facts;
 pub mod identity;
 pub mod limits;
-pub mod live;
 #[cfg(feature = "readers")]
+mod link_rates;
+pub mod live;
 mod merge;
 mod model;
 mod pci_address;
@@ -17,14 +18,16 @@ pub mod pcie;
 pub mod read;
 mod resolve;
 mod routes;
+pub mod vendor;
 pub mod visibility;
 
 pub use adapters::{Adapter, AdapterKind, Candidate, LinkLayer, Port, PortState};
 pub use builtin::BUILTIN_NAMES;
 pub use error::Error;
 pub use facts::Facts;
-pub use model::{Gpu, GpuIndex, Link, LinkKind, NumaNode, Topology, Vendor};
+pub use model::{Gpu, GpuIndex, Link, LinkKind, NumaNode, Topology};
 pub use pci_address::PciAddress;
 pub use pcie::Distance;
 #[cfg(feature = "readers")]
 pub use read::source::load;
+pub use vendor::Vendor;

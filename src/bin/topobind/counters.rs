@@ -8,7 +8,6 @@ use serde_json::json;
 use topobind_counters::rocprof_input::{self, Input};
 use topobind_counters::{self as counters, Blocks, Catalog, Error, Kind, Library, Passes, presets};
 use topobind_node::syntax::quoted;
-use topobind_node::topology::Vendor;
 
 use crate::failure::{Exit, Failure};
 use crate::node::NodeArgs;
@@ -91,8 +90,8 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
 /// The one architecture of the node's AMD GPUs.
 fn arch_of(node: &NodeArgs) -> Result<String, Failure> {
     let node = node.load()?;
-    let amd = node.gpus().iter().filter(|gpu| gpu.vendor == Vendor::Amd);
-    let archs: BTreeSet<&str> = amd.filter_map(|gpu| gpu.arch.as_deref()).collect();
+    let profiled = node.gpus().iter().filter(|gpu| gpu.vendor.info().profiler == "rocprof");
+    let archs: BTreeSet<&str> = profiled.filter_map(|gpu| gpu.arch.as_deref()).collect();
     match Vec::from_iter(archs)[..] {
         [arch] => Ok(arch.to_owned()),
         [] => Err(Failure::usage(

@@ -69,7 +69,7 @@ pub struct Args {
     state: Option<PathBuf>,
 
     /// With `sim`, also avoid the links that a simulated check found weak
-    #[arg(long, value_name = "NAME", value_parser = ["auto", "host", "hip", "cuda", "sim"])]
+    #[arg(long, value_name = "NAME", value_parser = topobind::config::backends())]
     backend: Option<String>,
 
     /// How to show the plan

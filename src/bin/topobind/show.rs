@@ -13,7 +13,7 @@ use topobind::picture::words::printable;
 use topobind_node::idset::IdSet;
 use topobind_node::sys::placement::{self, MemoryPolicy};
 use topobind_node::topology::visibility::{Visibility, own_variable};
-use topobind_node::topology::{GpuIndex, Topology, Vendor};
+use topobind_node::topology::{GpuIndex, Topology};
 
 use crate::failure::{Exit, Failure};
 use crate::launcher::{self, Place};
@@ -86,7 +86,7 @@ impl Report {
             // Containers often forbid the call.
             Err(_) => ("unknown", IdSet::new()),
         };
-        let visible = [Vendor::Amd, Vendor::Nvidia].map(|it| seen.shown(it, own_variable)).concat();
+        let visible = seen.shown_by_all(own_variable);
         Self {
             version: 1,
             rank: place.map(|place| place.rank.unwrap_or(place.local_rank)),

@@ -96,8 +96,7 @@ fn measure(args: &Args, node: &Topology, mut work: Work, seed: u64) -> Result<Ex
         gpus.iter().copied().filter(|gpu| gpu.0 < node.gpus().len()).collect();
     let Opened { mut runner, ready, unusable, no_runtime, .. } =
         sweep::open(&args.setup(seed), node, &known, &mut ());
-    let wants_runtime =
-        !known.is_empty() || matches!(args.backend, BackendKind::Hip | BackendKind::Cuda);
+    let wants_runtime = !known.is_empty() || args.backend.vendor().is_some();
     if wants_runtime && let Some(message) = no_runtime {
         let is_fault = unusable.iter().any(|(_, why)| matches!(why, Unusable::Hardware(_)));
         return Err(Failure { exit: if is_fault { Exit::Bad } else { Exit::Untested }, message });

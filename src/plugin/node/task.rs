@@ -191,11 +191,13 @@ impl Task<'_> {
             }
             _ => 0..count,
         };
-        let is_amd = match &self.saved.prepared {
-            Some(prepared) => variables.vendor(&prepared.node.topology) == Some(Vendor::Amd),
-            None => std::path::Path::new("/dev/kfd").exists(),
+        let vendor = match &self.saved.prepared {
+            Some(prepared) => variables.vendor(&prepared.node.topology),
+            None => Vendor::with_control_device(),
         };
-        for (name, value) in variables.part(places, is_amd && self.origin() != Origin::Default) {
+        for (name, value) in
+            variables.part(places, vendor.filter(|_| self.origin() != Origin::Default))
+        {
             call.set_var(name, value.as_deref());
         }
         leftovers::ours(&|name| call.var(name)).iter().for_each(|name| call.set_var(name, None));

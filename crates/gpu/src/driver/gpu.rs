@@ -11,7 +11,7 @@ mod stream;
 use std::ffi::{CStr, c_int};
 use std::ptr;
 
-use api::{Api, Handle, Vendor, constants};
+use api::{Api, Handle, Specific, constants};
 pub use api::{Cause, Error, Flavor};
 pub use kernels::{Kernels, Launch, MOST_BUFFERS, VerifyResults};
 pub use memory::{Block, Placement, Span};
@@ -87,13 +87,13 @@ impl Runtime {
         let pci =
             CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned();
         let mut bytes = [0_u8; 16];
-        let uuid = match &self.api.vendor {
+        let uuid = match &self.api.specific {
             // SAFETY: a `CUuuid` is 16 bytes.
-            Vendor::Cuda(cuda) => match unsafe { cuda.device_uuid(&mut bytes, device) } {
+            Specific::Cuda(cuda) => match unsafe { cuda.device_uuid(&mut bytes, device) } {
                 Err(error) if error.cause == Cause::Hardware => return Err(error),
                 answer => answer.ok(),
             },
-            Vendor::Hip(_) => None,
+            Specific::Hip(_) => None,
         };
         let uuid = uuid.map(|()| format!("{:032x}", u128::from_be_bytes(bytes)));
         Ok(Listed { ordinal, pci, uuid })
@@ -102,7 +102,7 @@ impl Runtime {
     pub fn open(self, ordinal: Ordinal) -> Result<Context, Error> {
         let mut context =
             Context { api: self.api, device: self.device(ordinal)?, handle: Handle::NULL };
-        if let Vendor::Cuda(cuda) = &self.api.vendor {
+        if let Specific::Cuda(cuda) = &self.api.specific {
             // SAFETY: the device is the driver's, and the context goes to a handle of ours.
             unsafe { cuda.context_retain(&mut context.handle, context.device) }?;
         }
@@ -116,9 +116,9 @@ impl Context {
     fn enter(self) -> Result<&'static Api, Error> {
         // SAFETY: the device and the context are the runtime's own, and are never released.
         unsafe {
-            match &self.api.vendor {
-                Vendor::Hip(hip) => hip.set_device(self.device),
-                Vendor::Cuda(cuda) => cuda.context_set(self.handle),
+            match &self.api.specific {
+                Specific::Hip(hip) => hip.set_device(self.device),
+                Specific::Cuda(cuda) => cuda.context_set(self.handle),
             }
         }?;
         Ok(self.api)
@@ -144,9 +144,9 @@ impl Context {
 
     /// How many compute units or multiprocessors it has.
     pub(crate) fn processors(self) -> Result<u32, Error> {
-        let attribute = match self.api.vendor {
-            Vendor::Hip(_) => constants::HIP_PROCESSOR_COUNT,
-            Vendor::Cuda(_) => constants::CUDA_PROCESSOR_COUNT,
+        let attribute = match self.api.specific {
+            Specific::Hip(_) => constants::HIP_PROCESSOR_COUNT,
+            Specific::Cuda(_) => constants::CUDA_PROCESSOR_COUNT,
         };
         let mut count = 0;
         // SAFETY: the value goes to an int of ours.
@@ -164,9 +164,9 @@ impl Context {
         }
         // SAFETY: the peer is an open device of the same runtime, and the flags must be 0.
         let enabled = unsafe {
-            match &self.enter()?.vendor {
-                Vendor::Hip(hip) => hip.enable_peer(peer.device, 0),
-                Vendor::Cuda(cuda) => cuda.enable_peer(peer.handle, 0),
+            match &self.enter()?.specific {
+                Specific::Hip(hip) => hip.enable_peer(peer.device, 0),
+                Specific::Cuda(cuda) => cuda.enable_peer(peer.handle, 0),
             }
         };
         match enabled {

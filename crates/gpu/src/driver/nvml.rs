@@ -16,8 +16,9 @@ pub use device::{Device, Instance, PcieLink};
 pub use health::{ComputeMode, Ecc, Fabric, Repairs};
 use libloading::Library;
 pub use links::{FarEnd, NvLinks};
+use topobind_node::topology::Vendor;
 
-const LIBRARY: &str = "libnvidia-ml.so.1";
+const LIBRARY: &str = Vendor::Nvidia.info().management.libraries[0];
 
 /// A library that would not load, or a call that failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

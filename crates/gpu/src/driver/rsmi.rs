@@ -3,15 +3,7 @@
 use std::path::PathBuf;
 
 use libloading::Library;
-
-/// The name that Slurm loads, those of the run-time packages, and ROCm's own place.
-const NAMES: [&str; 5] = [
-    "librocm_smi64.so",
-    "librocm_smi64.so.1",
-    "librocm_smi64.so.7",
-    "librocm_smi64.so.5",
-    "/opt/rocm/lib/librocm_smi64.so",
-];
+use topobind_node::topology::Vendor;
 
 /// Why ROCm SMI gave no list.
 #[derive(Debug, thiserror::Error)]
@@ -30,8 +22,10 @@ fn check(call: &'static str, status: u32) -> Result<(), Error> {
 
 /// Each GPU's render node. This talks to the driver and may hang, so it belongs in a child.
 pub fn device_files() -> Result<Vec<PathBuf>, Error> {
+    let amd = Vendor::Amd.info();
     // SAFETY: loading runs the library's constructors, which is what it is made for.
-    let library = NAMES.into_iter().find_map(|name| unsafe { Library::new(name) }.ok());
+    let library =
+        amd.management.libraries.iter().find_map(|name| unsafe { Library::new(*name) }.ok());
     // Its destructors run when the process ends.
     let library = Box::leak(Box::new(library.ok_or(Error::NoLibrary)?));
     // SAFETY: the signatures are those of rocm_smi.h, and each pointer is to a live local.
@@ -49,7 +43,7 @@ pub fn device_files() -> Result<Vec<PathBuf>, Error> {
         for index in 0..count {
             let mut minor = 0;
             check("rsmi_dev_drm_render_minor_get", render_minor(index, &mut minor))?;
-            files.push(format!("/dev/dri/renderD{minor}").into());
+            files.push(amd.driver.device_file(minor));
         }
         Ok(files)
     }

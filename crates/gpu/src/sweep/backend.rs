@@ -38,11 +38,20 @@ impl BackendKind {
         ["auto", "host", "hip", "cuda", "sim"][self as usize]
     }
 
+    /// The back end that uses a vendor's runtime.
+    pub fn of(vendor: Vendor) -> Self {
+        Self::ALL.into_iter().find(|kind| kind.vendor() == Some(vendor)).unwrap_or(Self::Host)
+    }
+
+    /// The vendor whose runtime it uses, if it uses one.
+    pub fn vendor(self) -> Option<Vendor> {
+        Vendor::find(|info| info.runtime.backend == self.name())
+    }
+
     /// What `auto` means for these GPUs.
     pub fn resolve(self, topology: &Topology, gpus: &[GpuIndex]) -> Self {
-        match (self, gpus.first().map(|&gpu| topology.gpu(gpu).vendor)) {
-            (Self::Auto, Some(Vendor::Amd)) => Self::Hip,
-            (Self::Auto, Some(Vendor::Nvidia)) => Self::Cuda,
+        match (self, gpus.first()) {
+            (Self::Auto, Some(&gpu)) => Self::of(topology.gpu(gpu).vendor),
             (Self::Auto, None) => Self::Host,
             (named, _) => named,
         }

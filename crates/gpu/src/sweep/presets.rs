@@ -3,7 +3,7 @@
 mod subsets;
 
 pub use subsets::Subsets;
-use topobind_node::topology::{GpuIndex, LinkKind, Topology, Vendor};
+use topobind_node::topology::{GpuIndex, LinkKind, Topology};
 
 use super::links::packages;
 use super::{Device, Executor, ExecutorKind, Memory, MemoryKind, Transfer};
@@ -107,7 +107,8 @@ impl Scope<'_> {
     /// Whether an executor can touch a memory at all: NVIDIA maps no GPU memory for the CPU.
     fn reaches(&self, executor: Executor, memory: Memory) -> bool {
         let hidden = |gpu| {
-            self.topology.gpu(gpu).vendor == Vendor::Nvidia && memory.kind != MemoryKind::Managed
+            !self.topology.gpu(gpu).vendor.info().runtime.maps_gpu_memory
+                && memory.kind != MemoryKind::Managed
         };
         executor.kind != ExecutorKind::Cpu || !memory.gpu().is_some_and(hidden)
     }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::adapters::{Adapter, Port};
 use super::facts::{Claim, Facts, GpuFacts, pairs};
 use super::pcie::Distance;
-use super::{Error, LinkKind, PciAddress, Topology, Vendor, catalog};
+use super::{Error, LinkKind, PciAddress, Topology, Vendor, vendor};
 use crate::idset::IdSet;
 
 /// The names that [`Topology::builtin`] knows.
@@ -59,10 +59,8 @@ impl Host {
         facts.l3_caches =
             (0..self.l3_caches).map(|l3| self.threads(l3 * size..(l3 + 1) * size)).collect();
         for (index, facts) in facts.gpus.iter_mut().enumerate() {
-            facts.gpu.device = Some(match facts.gpu.vendor {
-                Vendor::Amd => format!("/dev/dri/renderD{}", 128 + index).into(),
-                Vendor::Nvidia => format!("/dev/nvidia{index}").into(),
-            });
+            let driver = &facts.gpu.vendor.info().driver;
+            facts.gpu.device = Some(driver.device_file(driver.first_minor + index as u32));
         }
         Ok(facts)
     }
@@ -105,7 +103,7 @@ fn mi250x() -> Result<Facts, Error> {
         [(0xc1, 6), (0xc6, 7), (0xc9, 2), (0xce, 3), (0xd1, 0), (0xd6, 1), (0xd9, 4), (0xde, 5)];
     let host = Host { sockets: 1, numa_nodes: 4, l3_caches: 8, cores: 64 };
     let mut facts = host.with(GCDS.iter().map(|&(bus, l3)| {
-        let mut gcd = gpu((Vendor::Amd, catalog::MI250X), bus, l3 as usize / 2, 32.0);
+        let mut gcd = gpu((Vendor::Amd, vendor::MI250X), bus, l3 as usize / 2, 32.0);
         gcd.gpu.cpus = host.threads(8 * l3..8 * (l3 + 1));
         gcd
     }))?;
@@ -128,7 +126,7 @@ fn mi300x(partitions: usize) -> Result<Facts, Error> {
     let mut facts = Host { sockets: 2, numa_nodes: 2, l3_caches: 2, cores: 112 }.with(
         (0..count).map(|index| {
             let package = index / partitions;
-            gpu((Vendor::Amd, catalog::MI300X), BUSES[package], package / 4, 64.0)
+            gpu((Vendor::Amd, vendor::MI300X), BUSES[package], package / 4, 64.0)
         }),
     )?;
     for package in 0..BUSES.len() {
@@ -144,7 +142,7 @@ fn mi300x(partitions: usize) -> Result<Facts, Error> {
 fn dgx1() -> Result<Facts, Error> {
     const BUSES: [u8; 8] = [0x06, 0x07, 0x0a, 0x0b, 0x85, 0x86, 0x89, 0x8a];
     let mut facts = Host { sockets: 2, numa_nodes: 2, l3_caches: 2, cores: 40 }.with(
-        (0..8).map(|index| gpu((Vendor::Nvidia, catalog::V100), BUSES[index], index / 4, 16.0)),
+        (0..8).map(|index| gpu((Vendor::Nvidia, vendor::V100), BUSES[index], index / 4, 16.0)),
     )?;
     for nic in 0..4 {
         add_adapter(
@@ -172,7 +170,7 @@ fn dgx_h100() -> Result<Facts, Error> {
     let gpus = GPUS
         .iter()
         .enumerate()
-        .map(|(index, &(bus, _))| gpu((Vendor::Nvidia, catalog::H100), bus, index / 4, 64.0));
+        .map(|(index, &(bus, _))| gpu((Vendor::Nvidia, vendor::H100), bus, index / 4, 64.0));
     let mut facts = Host { sockets: 2, numa_nodes: 2, l3_caches: 2, cores: 112 }.with(gpus)?;
     for (gpu, (_, nic)) in GPUS.into_iter().enumerate() {
         add_adapter(&mut facts, &format!("mlx5_{nic}"), 400, Distance::Switch, gpu..gpu + 1);

@@ -2,7 +2,7 @@
 
 use super::adapters::Adapter;
 use super::pcie::{Distance, Place};
-use super::{Error, Gpu, LinkKind, NumaNode, Vendor, catalog, limits};
+use super::{Error, Gpu, LinkKind, NumaNode, Vendor, limits, vendor};
 use crate::idset::IdSet;
 
 /// A node as far as some sources describe it.
@@ -42,11 +42,11 @@ impl GpuFacts {
     /// A GPU with what its PCI device id tells.
     pub fn of_product(vendor: Vendor, device_id: u32) -> Self {
         let mut facts = Self::new(vendor);
-        if let Some(product) = catalog::product(vendor, device_id) {
+        if let Some(product) = vendor.info().product(device_id) {
             facts.gpu.model = Some(product.name.to_owned());
             facts.gpu.arch = Some(product.arch.to_owned());
+            facts.gpu.host_gbps = product.host_gbps;
         }
-        facts.gpu.host_gbps = catalog::host_gbps(vendor, device_id);
         facts
     }
 }
@@ -212,7 +212,7 @@ impl Facts {
     pub fn join_card(&mut self, a: usize, b: usize) {
         let is_open = |claim: Option<Claim>| claim.is_none_or(Claim::is_unmeasured_xgmi);
         if is_open(self.claim(a, b)) && is_open(self.claim(b, a)) {
-            let links = Claim::wired(LinkKind::Xgmi, Some(catalog::LINKS_IN_CARD));
+            let links = Claim::wired(LinkKind::Xgmi, Some(vendor::LINKS_IN_CARD));
             self.set_both(a, b, Some(Claim { provisional: true, ..links }));
         }
     }

@@ -13,7 +13,7 @@ use pci::Bus;
 
 use super::facts::{Claim, Facts, pairs};
 use super::read::kfd;
-use super::{Error, LinkKind, Topology, Vendor, builtin};
+use super::{Error, LinkKind, Topology, builtin};
 use crate::sys::tree::Entry;
 
 const KFD_DIRECTORIES: [&str; 2] =
@@ -82,12 +82,10 @@ pub fn assemble(root: &Entry<'_>, bus: &Bus<'_>, nvidia: Facts) -> Result<Facts,
         .unwrap_or_default();
     // A step has one runtime. The usual mix is a processor's own graphics beside real cards.
     let instinct = amd.gpus.iter().any(|facts| facts.gpu.model.is_some());
-    let (mut facts, other, maker) = if instinct || amd.gpus.len() > nvidia.gpus.len() {
-        (amd, nvidia, "NVIDIA")
-    } else {
-        (nvidia, amd, "AMD")
-    };
-    if !other.gpus.is_empty() {
+    let from_kfd = instinct || amd.gpus.len() > nvidia.gpus.len();
+    let (mut facts, other) = if from_kfd { (amd, nvidia) } else { (nvidia, amd) };
+    if let Some(left_out) = other.gpus.first() {
+        let maker = left_out.gpu.vendor.info().name;
         facts.note(format!("the node has GPUs of two vendors; those of {maker} are left out"));
     }
     host::describe(root, &mut facts)?;
@@ -96,7 +94,7 @@ pub fn assemble(root: &Entry<'_>, bus: &Bus<'_>, nvidia: Facts) -> Result<Facts,
     for (a, b) in pairs(facts.gpus.len()) {
         let (x, y) = (&facts.gpus[a], &facts.gpus[b]);
         let placed = x.place.is_some() && y.place.is_some() && x.gpu.pci != y.gpu.pci;
-        if placed && x.gpu.vendor == Vendor::Amd {
+        if placed && from_kfd {
             facts.default_to(a, b, Claim::of(LinkKind::Pcie));
         }
     }

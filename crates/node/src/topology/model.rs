@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::PciAddress;
 use super::adapters::Adapter;
+use super::{PciAddress, Vendor};
 use crate::idset::IdSet;
 
 /// A GPU's place in the runtime's order on the whole node, before any cgroup or variable hides some.
@@ -18,17 +18,6 @@ impl fmt::Display for GpuIndex {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
-}
-
-/// Who made a GPU, which decides the runtime and its variables.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Vendor {
-    /// ROCm.
-    Amd,
-    /// CUDA.
-    Nvidia,
 }
 
 /// One device as the runtime counts them: a whole GPU, a compute partition or a MIG instance.

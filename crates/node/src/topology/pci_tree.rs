@@ -1,6 +1,5 @@
 //! What follows from the places of a source's devices in the PCI tree.
 
-use super::Vendor;
 use super::adapters::Adapter;
 use super::facts::Facts;
 use super::pcie::{Distance, Place};
@@ -24,12 +23,13 @@ impl Facts {
         }
     }
 
-    /// Most AMD GPUs show a switch of their own above them, which is no hop between cards.
+    /// A GPU's own switch is no hop between cards.
     fn drop_on_card_switches(&mut self, adapters: &[(Adapter, Place)]) {
         let gpus = self.gpus.iter().filter_map(|facts| Some((facts.gpu.pci, facts.place.clone()?)));
         let devices: Vec<_> =
             gpus.chain(adapters.iter().map(|(_, place)| (None, place.clone()))).collect();
-        for facts in self.gpus.iter_mut().filter(|facts| facts.gpu.vendor == Vendor::Amd) {
+        for facts in self.gpus.iter_mut().filter(|facts| facts.gpu.vendor.info().has_on_card_switch)
+        {
             let Some(place) = &mut facts.place else { continue };
             let Some(last) = place.switches.last() else { continue };
             let shared = devices

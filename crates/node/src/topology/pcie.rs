@@ -53,6 +53,11 @@ impl Distance {
     }
 }
 
+/// Whether a PCI class and subclass is a GPU's: a display controller or an accelerator.
+pub(super) fn is_gpu_class(class: u32) -> bool {
+    matches!(class >> 8, 0x03 | 0x12)
+}
+
 /// Where a device hangs in the PCI tree.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Place {

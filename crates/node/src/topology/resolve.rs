@@ -5,7 +5,7 @@ use super::adapters::{self, Adapter};
 use super::facts::{Claim, Facts, GpuFacts, groups, pairs};
 use super::pcie::{self, Distance};
 use super::routes::{self, ROUTED_SHARE, is_routed, tidy};
-use super::{Error, Gpu, GpuIndex, Link, LinkKind, Topology, catalog, limits};
+use super::{Error, Gpu, GpuIndex, Link, LinkKind, Topology, limits, link_rates, vendor};
 use crate::idset::IdSet;
 
 const PACKAGE: Link = Link { kind: LinkKind::Package, direct: true, gbps: 2000.0, width: None };
@@ -124,8 +124,7 @@ impl Facts {
     fn find_cards(&mut self) {
         const BOARD: usize = 8;
         let count = self.gpus.len();
-        let is_gcd =
-            |facts: &GpuFacts| catalog::is_half_card(&facts.gpu) && facts.gpu.pci.is_some();
+        let is_gcd = |facts: &GpuFacts| vendor::is_half_card(&facts.gpu) && facts.gpu.pci.is_some();
         if !count.is_multiple_of(BOARD) || !self.gpus.iter().all(is_gcd) {
             return;
         }
@@ -234,7 +233,8 @@ impl Facts {
             LinkKind::Package => PACKAGE.gbps,
             LinkKind::Unknown => UNKNOWN.gbps,
             LinkKind::Xgmi | LinkKind::Nvlink | LinkKind::Nvswitch => {
-                let one = catalog::link_gbps(kind, &x.gpu).min(catalog::link_gbps(kind, &y.gpu));
+                let one =
+                    link_rates::link_gbps(kind, &x.gpu).min(link_rates::link_gbps(kind, &y.gpu));
                 one * f64::from(claim.width.unwrap_or(1))
             }
             LinkKind::Pcie => {

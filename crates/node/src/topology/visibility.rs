@@ -21,7 +21,7 @@ pub use device::Device;
 pub use gres::{Detection, GresError, GresOrder, by_ordinals};
 pub use partitions::{is_mig, package, partitions};
 pub use step::{StepError, StepVariables};
-pub use variables::{AmdList, Assignment, has_hip_list, is_list, is_ours_to_set, show};
+pub use variables::{Assignment, has_hip_list, is_list, is_ours_to_set, show};
 
 use super::{Gpu, GpuIndex, Topology, Vendor};
 
@@ -78,35 +78,44 @@ impl<'a> Visibility<'a> {
     /// CUDA is taken to count in PCI order.
     pub fn shown(&self, vendor: Vendor, var: impl Fn(&str) -> Option<String>) -> Vec<GpuIndex> {
         let counted = self.counted(vendor);
-        // ROCr opens every render node that it can reach, and gives up if one refuses.
+
         let refused = counted.iter().any(|gpu| self.device(gpu.index) == Device::Forbidden);
-        if vendor == Vendor::Amd && refused {
+        if refused && vendor.info().runtime.opens_every_device {
             return Vec::new();
         }
         runtime::filter(vendor, counted, &var).iter().map(|gpu| gpu.index).collect()
     }
 
-    /// The GPUs that a process with these variables is meant to use, rising.
-    ///
-    /// Slurm may put one list in every vendor's variable. Only ROCr's is then meant, although HIP
-    /// would filter twice.
-    pub fn granted(&self, var: impl Fn(&str) -> Option<String>) -> Vec<GpuIndex> {
-        let rocr = var(variables::ROCR);
-        let once = |name: &str| match var(name) {
-            list if name != variables::ROCR && list == rocr => None,
-            list => list,
-        };
-        let amd = runtime::filter(Vendor::Amd, self.counted(Vendor::Amd), &once);
-        let nvidia = runtime::filter(Vendor::Nvidia, self.counted(Vendor::Nvidia), &var);
-        let granted = |gpu: &GpuIndex| amd.iter().chain(&nvidia).any(|it| it.index == *gpu);
-        self.node.gpus().iter().map(|gpu| gpu.index).filter(granted).collect()
+    /// What [`Self::shown`] gives for each vendor in turn.
+    pub fn shown_by_all(&self, var: impl Fn(&str) -> Option<String>) -> Vec<GpuIndex> {
+        Vendor::ALL.into_iter().flat_map(|vendor| self.shown(vendor, &var)).collect()
     }
 
-    /// Whether HIP's list filters or reorders what ROCr's list has left.
+    /// The GPUs that a process with these variables is meant to use, rising.
+    ///
+    /// Slurm may put one list in every vendor's variable. Only the first filter is then meant,
+    /// although HIP would apply the list again.
+    pub fn granted(&self, var: impl Fn(&str) -> Option<String>) -> Vec<GpuIndex> {
+        let of_vendor = |vendor: Vendor| {
+            let first = vendor.info().runtime.first_list();
+            let once = |name: &str| {
+                var(name).filter(|list| name == first || var(first).as_ref() != Some(list))
+            };
+            runtime::filter(vendor, self.counted(vendor), once)
+        };
+        let mut granted: Vec<GpuIndex> =
+            Vendor::ALL.into_iter().flat_map(of_vendor).map(|gpu| gpu.index).collect();
+        granted.sort();
+        granted
+    }
+
+    /// Whether a later list, such as HIP's, filters or reorders what the first has left.
     pub fn is_filtered_twice(&self, var: impl Fn(&str) -> Option<String>) -> bool {
-        let rocr_alone = |name: &str| if name == variables::ROCR { var(name) } else { None };
-        var(variables::ROCR).is_some()
-            && self.shown(Vendor::Amd, rocr_alone) != self.shown(Vendor::Amd, &var)
+        Vendor::ALL.into_iter().any(|vendor| {
+            let first = vendor.info().runtime.first_list();
+            let first_alone = |name: &str| var(name).filter(|_| name == first);
+            var(first).is_some() && self.shown(vendor, first_alone) != self.shown(vendor, &var)
+        })
     }
 
     /// [`Self::granted`] for this process's own variables.
@@ -140,7 +149,7 @@ impl<'a> Visibility<'a> {
             let ordinals = || own.iter().map(|gpu| self.ordinal(gpu.index).to_string()).collect();
             (!own.is_empty()).then(|| uuids.unwrap_or_else(ordinals).join(","))
         };
-        variables::first_filters(list(Vendor::Amd), list(Vendor::Nvidia))
+        variables::first_filters(list)
     }
 
     fn own_uuid(&self, gpu: &Gpu) -> Option<String> {

@@ -4,7 +4,7 @@ use serde::Serialize;
 use topobind::gpu_bind;
 use topobind_node::idset::IdSet;
 use topobind_node::topology::visibility::{Visibility, own_variable};
-use topobind_node::topology::{AdapterKind, GpuIndex, Topology, Vendor};
+use topobind_node::topology::{AdapterKind, GpuIndex, Topology};
 
 use super::{ADAPTER_LISTS, Report, list, named};
 
@@ -62,7 +62,7 @@ fn filtered_twice(seen: &Visibility<'_>) -> Option<String> {
 }
 
 fn no_gpu(seen: &Visibility<'_>, report: &Report) -> Option<String> {
-    let unfiltered = [Vendor::Amd, Vendor::Nvidia].map(|it| seen.shown(it, |_| None)).concat();
+    let unfiltered = seen.shown_by_all(|_| None);
     (report.visible.is_empty() && !unfiltered.is_empty())
         .then(|| format!("its variables name none of the {} GPUs in reach", unfiltered.len()))
 }

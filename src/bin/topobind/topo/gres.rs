@@ -3,7 +3,7 @@
 use topobind_node::idset::IdSet;
 use topobind_node::syntax::quoted;
 use topobind_node::topology::visibility::is_mig;
-use topobind_node::topology::{Gpu, Link, LinkKind, Topology, Vendor};
+use topobind_node::topology::{Gpu, Link, LinkKind, Topology};
 
 use super::cores;
 use crate::failure::Failure;
@@ -35,11 +35,9 @@ pub fn lines(node: &Topology, socket: Socket) -> Result<String, Failure> {
         log::warn!("Cores= is left out, as the cores or sockets near some GPU are not known");
     }
     // Slurm wants the same flags on all lines.
-    let flags = match gpus.iter().all(|gpu| gpu.vendor == gpus[0].vendor).then_some(gpus[0].vendor)
-    {
-        Some(Vendor::Amd) => " Flags=amd_gpu_env",
-        Some(Vendor::Nvidia) => " Flags=nvidia_gpu_env",
-        _ => "",
+    let flags = match gpus.iter().all(|gpu| gpu.vendor == gpus[0].vendor) {
+        true => format!(" Flags={}", gpus[0].vendor.info().slurm.gres_flag),
+        false => String::new(),
     };
     let one_link = rate_of_one_link(node);
 

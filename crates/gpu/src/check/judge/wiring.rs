@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use topobind_node::topology::vendor::Sensors;
 use topobind_node::topology::visibility::{is_mig, package};
-use topobind_node::topology::{GpuIndex, LinkKind, Vendor};
+use topobind_node::topology::{GpuIndex, LinkKind};
 
 use super::{Judge, Shortfall};
 use crate::check::evidence::{TRIES, median};
@@ -53,9 +54,11 @@ impl Judge<'_> {
         let topology = self.criteria.topology;
         let recorded = self.criteria.baseline.packages.get(&package(topology, gpu));
         self.criteria.simulated
-            || match topology.gpu(gpu).vendor {
-                Vendor::Nvidia => self.nvlinks(gpu).is_some_and(|count| count.share() < 1.0),
-                _ => self.criteria.discovered && recorded.is_some_and(|gpu| gpu.discovered),
+            || match topology.gpu(gpu).vendor.info().management.sensors {
+                Sensors::Nvml => self.nvlinks(gpu).is_some_and(|count| count.share() < 1.0),
+                Sensors::Sysfs => {
+                    self.criteria.discovered && recorded.is_some_and(|gpu| gpu.discovered)
+                }
             }
     }
 
@@ -224,9 +227,10 @@ impl Judge<'_> {
     }
 
     fn find_loss(&mut self, culprit: Subject, widths: Widths, what: &str) {
-        let is_nvidia = |gpu: &GpuIndex| self.criteria.topology.gpu(*gpu).vendor == Vendor::Nvidia;
+        let starts_late =
+            |gpu: &GpuIndex| self.criteria.topology.gpu(*gpu).vendor.info().links_start_late;
         // The fabric manager brings NVLinks up some time after the boot.
-        if self.evidence.before.starting && culprit.gpus().iter().any(is_nvidia) {
+        if self.evidence.before.starting && culprit.gpus().iter().any(starts_late) {
             let cause = format!("{} {what}, and the node has just booted", self.name(culprit));
             return self.result.untested.push(cause);
         }

@@ -9,66 +9,13 @@ use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use topobind_node::topology::PciAddress;
+use topobind_node::topology::vendor::{Impact, LoggedError};
+use topobind_node::topology::{PciAddress, Vendor};
 
 use crate::check::reading::{Event, Severity};
 
 /// A read of `/dev/kmsg` gives one record, and fails if the buffer is too small for it.
 const RECORD_BYTES: usize = 8192;
-
-/// The Xids that count. For those that fail, NVIDIA's Xid catalog prescribes a reset or a restart.
-/// Those that warn are recovered from, or a program can cause them. All others are ignored.
-const XIDS: &[(u32, Severity, &str)] = &[
-    (46, Severity::Fail, "the GPU stopped processing"),
-    (48, Severity::Fail, "double-bit ECC error"),
-    (54, Severity::Warn, "no auxiliary power"),
-    (62, Severity::Fail, "a microcontroller halted"),
-    (63, Severity::Warn, "a row was marked for remapping"),
-    (64, Severity::Fail, "row remapping failed"),
-    (74, Severity::Warn, "NVLink error"),
-    (79, Severity::Fail, "fallen off the bus"),
-    (92, Severity::Warn, "many single-bit ECC errors"),
-    (94, Severity::Warn, "contained memory error"),
-    (95, Severity::Fail, "uncontained memory error"),
-    (109, Severity::Warn, "a context switch timed out"),
-    (110, Severity::Fail, "security fault"),
-    (119, Severity::Fail, "the GSP did not answer"),
-    (120, Severity::Fail, "GSP error"),
-    (136, Severity::Fail, "link training failed"),
-    (140, Severity::Fail, "unrecovered ECC error"),
-    (143, Severity::Fail, "initialization error"),
-    (155, Severity::Warn, "NVLink error"),
-    (156, Severity::Warn, "a resource was retired"),
-    (158, Severity::Fail, "fatal timeout"),
-];
-/// NVLink 5's errors, of which many are corrected.
-const NVLINK_XIDS: std::ops::RangeInclusive<u32> = 144..=150;
-
-/// How amdgpu's messages begin. A program that hangs can cause a reset, so only a failed one fails.
-const AMDGPU: &[(&str, Severity, &str)] = &[
-    ("GPU reset begin", Severity::Warn, "was reset"),
-    ("GPU reset end with ret = -", Severity::Fail, "failed to reset"),
-    ("GPU Recovery Failed", Severity::Fail, "failed to reset"),
-    ("device lost from bus", Severity::Fail, "was lost from the bus"),
-];
-
-fn xid(message: &str) -> Option<(PciAddress, Event)> {
-    // Older drivers leave out `PCI:`, and none gives the function.
-    let (slot, rest) = message.strip_prefix("NVRM: Xid (")?.split_once("): ")?;
-    let slot = slot.strip_prefix("PCI:").unwrap_or(slot).split([' ', '.']).next()?;
-    let number: u32 = rest.split(',').next()?.trim().parse().ok()?;
-    let listed = if NVLINK_XIDS.contains(&number) { 74 } else { number };
-    let (_, severity, meaning) = XIDS.iter().find(|(known, ..)| *known == listed)?;
-    let event = Event { severity: *severity, text: format!("logged Xid {number} ({meaning})") };
-    Some((format!("{slot}.0").parse().ok()?, event))
-}
-
-fn amdgpu(message: &str) -> Option<(PciAddress, Event)> {
-    let (address, rest) = message.strip_prefix("amdgpu ")?.split_once(": ")?;
-    let rest = rest.strip_prefix("amdgpu: ").unwrap_or(rest);
-    let (_, severity, text) = AMDGPU.iter().find(|(start, ..)| rest.starts_with(start))?;
-    Some((address.parse().ok()?, Event { severity: *severity, text: (*text).to_owned() }))
-}
 
 /// The event in a record such as `4,1802,73000000,-;NVRM: Xid (PCI:0000:3b:00): 79, pid=1`.
 pub fn parse(record: &str) -> Option<(u64, PciAddress, Event)> {
@@ -79,8 +26,13 @@ pub fn parse(record: &str) -> Option<(u64, PciAddress, Event)> {
     if priority >> 3 != 0 {
         return None;
     }
-    let (gpu, event) = xid(message).or_else(|| amdgpu(message))?;
-    Some((sequence, gpu, event))
+    let LoggedError { gpu, impact, text } =
+        Vendor::ALL.into_iter().find_map(|vendor| (vendor.info().driver.logged_error)(message))?;
+    let severity = match impact {
+        Impact::Recoverable => Severity::Warn,
+        Impact::Fatal => Severity::Fail,
+    };
+    Some((sequence, gpu, Event { severity, text }))
 }
 
 /// The log, read from its oldest record on. Reading takes nothing away from other readers.

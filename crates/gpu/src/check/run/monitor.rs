@@ -2,7 +2,8 @@
 //! once for the whole check, which also keeps a driver without persistence mode awake.
 
 use serde::de::DeserializeOwned;
-use topobind_node::topology::{GpuIndex, Topology, Vendor};
+use topobind_node::topology::vendor::Sensors;
+use topobind_node::topology::{GpuIndex, Topology};
 
 use super::Check;
 use super::sensors::SensorConfig;
@@ -60,7 +61,9 @@ impl<'a> Monitor<'a> {
             Request::Watch(SensorConfig {
                 root,
                 gpus: gpus.iter().map(|gpu| (*gpu, topology.gpu(*gpu).pci)).collect(),
-                nvidia: gpus.iter().any(|gpu| topology.gpu(*gpu).vendor == Vendor::Nvidia),
+                with_nvml: gpus.iter().any(|gpu| {
+                    topology.gpu(*gpu).vendor.info().management.sensors == Sensors::Nvml
+                }),
             })
         };
         self.ask(&request).map(Some).map_err(|stop| match stop {

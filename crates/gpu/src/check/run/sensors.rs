@@ -30,7 +30,7 @@ pub(super) struct SensorConfig {
     /// It stands for `/`.
     pub root: PathBuf,
     pub gpus: Vec<(GpuIndex, Option<PciAddress>)>,
-    pub nvidia: bool,
+    pub with_nvml: bool,
 }
 
 struct Source {
@@ -51,8 +51,8 @@ pub(super) struct Sensors {
 impl Sensors {
     /// `node` is the running node, if it has been read already.
     pub(super) fn new(config: SensorConfig, node: Option<Topology>) -> Self {
-        let SensorConfig { root, gpus, nvidia } = config;
-        let nvml = nvidia.then(Nvml::load).transpose();
+        let SensorConfig { root, gpus, with_nvml } = config;
+        let nvml = with_nvml.then(Nvml::load).transpose();
         let source = |pci: PciAddress| Source {
             pci,
             path: PciPath::find(&root, pci),

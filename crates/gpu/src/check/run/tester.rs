@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use topobind_node::deadlines::STALL;
 use topobind_node::sys::store::{Lock, Store};
 use topobind_node::topology::visibility::is_mig;
-use topobind_node::topology::{Gpu, GpuIndex, Vendor};
+use topobind_node::topology::{Gpu, GpuIndex};
 
 use super::sysfs::PciPath;
 use crate::check::probe::{Locked, Opening, Probe, ProbeConfig, Round, Sample, Stop};
@@ -150,12 +150,9 @@ fn sample(Measurement { transfer, outcome }: Measurement, rate: Rate) -> (Sample
 
 /// Why a runtime may lack a sound GPU.
 fn excuse(gpu: &Gpu, backend: BackendKind, unknown_devices: &[String]) -> Option<String> {
-    let vendor = match backend {
-        BackendKind::Sim => return None,
-        BackendKind::Hip => Vendor::Amd,
-        _ => Vendor::Nvidia,
-    };
-    if gpu.vendor != vendor {
+    if backend == BackendKind::Sim {
+        None
+    } else if backend.vendor() != Some(gpu.vendor) {
         Some(format!("the {backend} back end is not for its vendor"))
     } else if let Some(address) = unknown_devices.first() {
         Some(format!("the topology is not this node's: the runtime shows a GPU at {address}"))

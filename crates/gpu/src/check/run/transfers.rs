@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use topobind_node::sys::process::Process;
+use topobind_node::topology::GpuIndex;
 use topobind_node::topology::visibility::{Device, Visibility, is_mig, package};
-use topobind_node::topology::{GpuIndex, Vendor};
 
 use super::monitor::Monitor;
 use super::procedure::Procedure;
@@ -178,7 +178,7 @@ impl Transfers<'_, '_> {
         }
         // A runtime of the other vendor, or a user without permission, says nothing of the node.
         let is_fair = self.criteria.topology.gpus().iter().all(|gpu| {
-            (gpu.vendor == Vendor::Amd) == (self.backend == BackendKind::Hip)
+            self.backend.vendor() == Some(gpu.vendor)
                 && self.visible.device(gpu.index) != Device::Forbidden
         });
         if is_fair {

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::{fmt, ptr};
 
 use libloading::Library;
+use topobind_node::topology::Vendor;
 
 /// Which runtime.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,9 +17,18 @@ pub enum Flavor {
     Cuda,
 }
 
+impl Flavor {
+    pub fn vendor(self) -> Vendor {
+        match self {
+            Self::Hip => Vendor::Amd,
+            Self::Cuda => Vendor::Nvidia,
+        }
+    }
+}
+
 impl fmt::Display for Flavor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["HIP", "CUDA"][*self as usize])
+        f.write_str(self.vendor().info().runtime.name)
     }
 }
 
@@ -179,14 +189,15 @@ pub fn declarations() -> impl Iterator<Item = &'static Declaration> {
     [Common::DECLARATIONS, HipOnly::DECLARATIONS, CudaOnly::DECLARATIONS].into_iter().flatten()
 }
 
-pub(super) enum Vendor {
+/// The functions that only one of the runtimes has.
+pub(super) enum Specific {
     Hip(HipOnly),
     Cuda(CudaOnly),
 }
 
 pub(super) struct Api {
     common: Common,
-    pub(super) vendor: Vendor,
+    pub(super) specific: Specific,
 }
 
 impl std::ops::Deref for Api {
@@ -208,27 +219,23 @@ impl Api {
                 Flavor::Cuda => Namer::Cuda(symbol(library, "cuGetErrorName")?),
             }
         };
-        let vendor = match flavor {
-            Flavor::Hip => Vendor::Hip(HipOnly::load(library, namer)?),
-            Flavor::Cuda => Vendor::Cuda(CudaOnly::load(library, namer)?),
+        let specific = match flavor {
+            Flavor::Hip => Specific::Hip(HipOnly::load(library, namer)?),
+            Flavor::Cuda => Specific::Cuda(CudaOnly::load(library, namer)?),
         };
-        Ok(Self { common: Common::load(library, namer)?, vendor })
+        Ok(Self { common: Common::load(library, namer)?, specific })
     }
 }
 
-/// The first library that loads: by the loader's own search, then from where ROCm installs.
+/// The first library that loads: by the loader's own search, then from where the runtime installs.
 fn open_library(flavor: Flavor) -> Result<Library, String> {
-    let (names, directories): (&[&str], Vec<PathBuf>) = match flavor {
-        Flavor::Cuda => (&["libcuda.so.1"], Vec::new()),
-        Flavor::Hip => {
-            let roots = std::env::var_os("ROCM_PATH")
-                .map(PathBuf::from)
-                .into_iter()
-                .chain(["/opt/rocm".into()]);
-            let directories = roots.filter(|root| root.is_absolute()).map(|root| root.join("lib"));
-            (&["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"], directories.collect())
-        }
-    };
+    let runtime = &flavor.vendor().info().runtime;
+    let names = runtime.libraries;
+    let roots = runtime.install_root.into_iter().flat_map(|(variable, usual)| {
+        std::env::var_os(variable).map(PathBuf::from).into_iter().chain([usual.into()])
+    });
+    let directories: Vec<PathBuf> =
+        roots.filter(|root| root.is_absolute()).map(|root| root.join("lib")).collect();
     let mut damage = None;
     for directory in [PathBuf::new()].iter().chain(&directories) {
         for path in names.iter().map(|name| directory.join(name)) {

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_void};
 use std::ptr;
 
-use super::api::{Address, Handle, Vendor};
+use super::api::{Address, Handle, Specific};
 use super::{Block, Cause, Context, Error, Placement, Span, Stream};
 use crate::driver::host::{Mismatch, Pattern};
 
@@ -79,9 +79,9 @@ impl Kernels {
     pub fn load(context: Context, arch: Option<&str>) -> Result<Self, Error> {
         let api = context.enter()?;
         let arch = arch.and_then(|arch| arch.split(':').next());
-        let images: Vec<&[u8]> = match api.vendor {
-            Vendor::Cuda(_) => vec![PTX.as_bytes()],
-            Vendor::Hip(_) => {
+        let images: Vec<&[u8]> = match api.specific {
+            Specific::Cuda(_) => vec![PTX.as_bytes()],
+            Specific::Hip(_) => {
                 let suited =
                     CODE_OBJECTS.iter().filter(|(name, _)| arch.is_none_or(|arch| arch == *name));
                 suited.map(|(_, object)| &object.0).collect()

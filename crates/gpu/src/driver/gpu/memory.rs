@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use super::api::constants::*;
-use super::api::{Address, Vendor};
+use super::api::{Address, Specific};
 use super::{Cause, Context, Error};
 use crate::driver::host::{HostBuffer, Loan, SharedBuffer};
 
@@ -102,10 +102,10 @@ impl Context {
     pub fn allocate(self, placement: Placement, bytes: u64) -> Result<Block, Error> {
         let (address, owner) = self.reserve(placement, bytes as usize)?;
         let start = ptr::with_exposed_provenance_mut::<c_void>(address as usize);
-        let mapped = match (&owner, &self.api.vendor) {
+        let mapped = match (&owner, &self.api.specific) {
             (Owner::Device(_), _) if placement == Placement::Managed => true,
-            (Owner::Device(_), Vendor::Hip(_)) => is_readable(start),
-            (Owner::Device(_), Vendor::Cuda(_)) => false,
+            (Owner::Device(_), Specific::Hip(_)) => is_readable(start),
+            (Owner::Device(_), Specific::Cuda(_)) => false,
             _ => true,
         };
         let allocation = Arc::new(Allocation { address, bytes, owner });
@@ -127,7 +127,7 @@ impl Context {
             Ok(Owner::Pinned(self))
         };
         let device = |result: Result<(), Error>| result.map(|()| Owner::Device(self));
-        let owner = match (placement, &api.vendor) {
+        let owner = match (placement, &api.specific) {
             (Placement::Unpinned, _) => {
                 let refused =
                     |error| Error::new(Cause::Busy, format!("cannot map {bytes} bytes: {error}"));
@@ -141,7 +141,7 @@ impl Context {
                 // SAFETY: as above.
                 device(unsafe { api.allocate_managed(to, bytes, ATTACH_GLOBAL) })
             }
-            (Placement::FineGrainedDevice | Placement::UncachedDevice, Vendor::Hip(hip)) => {
+            (Placement::FineGrainedDevice | Placement::UncachedDevice, Specific::Hip(hip)) => {
                 let flags = if placement == Placement::UncachedDevice {
                     DEVICE_UNCACHED
                 } else {
@@ -150,12 +150,16 @@ impl Context {
                 // SAFETY: as above.
                 device(unsafe { hip.allocate_with(to, bytes, flags) })
             }
-            (Placement::Pinned, Vendor::Hip(_)) => pinned(HOST_BY_POLICY),
-            (Placement::Coherent, Vendor::Hip(_)) => pinned(HOST_BY_POLICY | HOST_COHERENT),
-            (Placement::NonCoherent, Vendor::Hip(_)) => pinned(HOST_BY_POLICY | HOST_NON_COHERENT),
-            (Placement::UncachedHost, Vendor::Hip(_)) => pinned(HOST_BY_POLICY | HOST_UNCACHED),
-            (Placement::Pinned | Placement::Coherent, Vendor::Cuda(_)) => pinned(0),
-            (_, Vendor::Cuda(_)) => Err(Error::new(Cause::Unsupported, "CUDA has no such memory")),
+            (Placement::Pinned, Specific::Hip(_)) => pinned(HOST_BY_POLICY),
+            (Placement::Coherent, Specific::Hip(_)) => pinned(HOST_BY_POLICY | HOST_COHERENT),
+            (Placement::NonCoherent, Specific::Hip(_)) => {
+                pinned(HOST_BY_POLICY | HOST_NON_COHERENT)
+            }
+            (Placement::UncachedHost, Specific::Hip(_)) => pinned(HOST_BY_POLICY | HOST_UNCACHED),
+            (Placement::Pinned | Placement::Coherent, Specific::Cuda(_)) => pinned(0),
+            (_, Specific::Cuda(_)) => {
+                Err(Error::new(Cause::Unsupported, "CUDA has no such memory"))
+            }
         }?;
         if address == 0 {
             // HIP does this for fine-grained memory on a GPU that has none.

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::api::constants::*;
-use super::api::{Handle, Vendor};
+use super::api::{Handle, Specific};
 use super::in_flight::{InFlight, Mark};
 use super::{Context, Error, Span};
 
@@ -74,11 +74,11 @@ impl Stream {
         self.hold([to, from])?;
         // SAFETY: the stream is live, and both spans are held and have that many bytes.
         unsafe {
-            match &self.context.enter()?.vendor {
-                Vendor::Hip(hip) => {
+            match &self.context.enter()?.specific {
+                Specific::Hip(hip) => {
                     hip.copy(to.address, from.address, bytes, COPY_BY_ADDRESS, self.handle)
                 }
-                Vendor::Cuda(cuda) => cuda.copy(to.address, from.address, bytes, self.handle),
+                Specific::Cuda(cuda) => cuda.copy(to.address, from.address, bytes, self.handle),
             }
         }
     }

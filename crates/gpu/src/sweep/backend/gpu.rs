@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use queues::Queues;
-use topobind_node::topology::{GpuIndex, Topology, Vendor};
+use topobind_node::topology::{GpuIndex, Topology};
 
 use super::identify::{self, NotFound};
 use super::{
@@ -57,7 +57,7 @@ pub(super) fn start(
     })?;
     let expected = [wanted, &setup.also_listed].concat();
     let find = |index: GpuIndex| {
-        if (topology.gpu(index).vendor == Vendor::Amd) != (flavor == Flavor::Hip) {
+        if topology.gpu(index).vendor != flavor.vendor() {
             return Err(Unusable::NoRuntime(format!("it is no GPU for {flavor}")));
         }
         identify::identify(topology, &expected, index, &listed).map_err(|why| match why {
@@ -133,7 +133,7 @@ impl Gpus {
 
 impl Backend for Gpus {
     fn kind(&self) -> BackendKind {
-        if self.flavor == Flavor::Hip { BackendKind::Hip } else { BackendKind::Cuda }
+        BackendKind::of(self.flavor.vendor())
     }
 
     fn has_kernels(&self, gpu: GpuIndex) -> bool {

@@ -28,10 +28,8 @@ pub struct GresGpus {
     pub types: Vec<(String, usize)>,
     /// Whether a job can ask for more than one type.
     pub has_several_types: bool,
-    /// Whether Slurm gives a step a list of its GPUs for AMD's runtime.
-    pub sets_amd_list: bool,
-    /// The same for NVIDIA's.
-    pub sets_nvidia_list: bool,
+    /// The flags that choose which lists of GPUs Slurm sets, such as `amd_gpu_env`, in lower case.
+    pub env_flags: Vec<String>,
     /// Whether Slurm names them to jobs by UUID, and not by index.
     pub by_uuid: bool,
     /// Each `Cores=` of their lines.
@@ -85,15 +83,7 @@ impl GresGpus {
         let autodetect = autodetect.map(str::to_ascii_lowercase).filter(|name| name != "off");
         let flags: Vec<String> =
             values("Flags").flat_map(|flags| flags.split(',')).map(str::to_lowercase).collect();
-        let has_flag = |name: &str| flags.iter().any(|flag| flag == name);
-        let (sets_amd_list, sets_nvidia_list) = match autodetect.as_deref() {
-            _ if flags.iter().any(|flag| flag.ends_with("_env")) => {
-                (has_flag("amd_gpu_env"), has_flag("nvidia_gpu_env"))
-            }
-            Some("rsmi") => (true, false),
-            Some("nvml" | "nvidia") => (false, true),
-            _ => (true, true),
-        };
+
         let with_count =
             |gpus: &Resource<'_>| (gpus.kind.unwrap_or_default().to_ascii_lowercase(), gpus.count);
         Ok(Self {
@@ -106,9 +96,8 @@ impl GresGpus {
             shared: resources::parse(list).any(|resource| resource.is_share_of_gpu()),
             types: gpus.iter().map(with_count).collect(),
             has_several_types: types.len() > 1,
-            sets_amd_list,
-            sets_nvidia_list,
-            by_uuid: has_flag("env_uuid"),
+            env_flags: flags.iter().filter(|flag| flag.ends_with("_env")).cloned().collect(),
+            by_uuid: flags.iter().any(|flag| flag == "env_uuid"),
             cores: values("Cores").map(str::to_owned).collect(),
         })
     }

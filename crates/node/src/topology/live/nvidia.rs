@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::pci::Bus;
 use crate::sys::tree::Entry;
 use crate::topology::facts::{Claim, GpuFacts, pairs};
-use crate::topology::{Error, Facts, PciAddress, Vendor, catalog, limits};
+use crate::topology::{Error, Facts, PciAddress, Vendor, limits, pcie};
 
 pub const GPUS: &str = "proc/driver/nvidia/gpus";
 pub const CAPABILITIES: &str = "proc/driver/nvidia/capabilities";
@@ -52,7 +52,7 @@ impl Card {
 
     /// Adds the device files, which go by the minor number and not by the GPU's index.
     pub fn set_minor(&mut self, root: &Entry<'_>, minor: u32) {
-        self.whole.gpu.device = Some(format!("/dev/nvidia{minor}").into());
+        self.whole.gpu.device = Some(Vendor::Nvidia.info().driver.device_file(minor));
         let instance = |(ids, directory): (InstanceIds, Entry<'_>)| {
             let access = directory.join("access").read().unwrap_or_default();
             let minor =
@@ -105,8 +105,8 @@ pub fn cards(root: &Entry<'_>, bus: &Bus<'_>) -> Vec<Card> {
     }
     if cards.is_empty() {
         let gpus = bus.devices.iter().filter(|device| {
-            catalog::is_gpu_class(device.class)
-                && device.directory.hex("vendor").and_then(catalog::vendor) == Some(Vendor::Nvidia)
+            pcie::is_gpu_class(device.class)
+                && device.directory.hex("vendor") == Some(Vendor::Nvidia.info().pci_id)
         });
         cards.extend(gpus.take(limits::GPUS + 1).map(|device| open(device.address)));
     }

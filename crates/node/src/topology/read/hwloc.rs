@@ -8,7 +8,7 @@ use crate::topology::adapters::{Adapter, AdapterKind, CRAY, Port, PortState};
 use crate::topology::facts::{Facts, GpuFacts, pairs};
 use crate::topology::pcie::{self, Place};
 use crate::topology::resolve::IDLE_LINKS;
-use crate::topology::{Error, PciAddress, Vendor, catalog, limits};
+use crate::topology::{Error, PciAddress, Vendor, limits, vendor};
 
 const VGA_CLASS: u32 = 0x0300;
 
@@ -88,7 +88,7 @@ fn join_cards(facts: &mut Facts, gpus: &[Found<'_>]) {
         let serial = gpus[a].serial;
         if !serial.is_empty()
             && serial == gpus[b].serial
-            && catalog::is_half_card(&gpus[a].facts.gpu)
+            && vendor::is_half_card(&gpus[a].facts.gpu)
             && gpus.iter().filter(|gpu| gpu.serial == serial).count() == 2
         {
             facts.join_card(a, b);
@@ -109,12 +109,13 @@ fn forget_idle_rates(facts: &mut Facts) {
 
 /// CUDA is told to use PCI order. For ROCm the file has only numberings that tend to follow it.
 fn sort(gpus: &mut [Found<'_>]) {
-    let is_amd = |gpu: &Found<'_>| gpu.facts.gpu.vendor == Vendor::Amd;
-    let complete = (0..3)
-        .find(|kind| gpus.iter().filter(|gpu| is_amd(gpu)).all(|gpu| gpu.numbers[*kind].is_some()));
+    let by_number = |gpu: &Found<'_>| gpu.facts.gpu.vendor.info().runtime.pci_order.is_none();
+    let complete = (0..3).find(|kind| {
+        gpus.iter().filter(|gpu| by_number(gpu)).all(|gpu| gpu.numbers[*kind].is_some())
+    });
     gpus.sort_by_key(|gpu| {
-        let number = if is_amd(gpu) { complete.and_then(|kind| gpu.numbers[kind]) } else { None };
-        (is_amd(gpu), number, gpu.facts.gpu.pci, gpu.numbers[1])
+        let number = complete.filter(|_| by_number(gpu)).and_then(|kind| gpu.numbers[kind]);
+        (by_number(gpu), number, gpu.facts.gpu.pci, gpu.numbers[1])
     });
 }
 
@@ -142,8 +143,16 @@ fn number(device: Element<'_>, prefix: &str) -> Option<u32> {
     device.get("name").strip_prefix(prefix)?.rsplit('d').next()?.parse().ok()
 }
 
+/// The vendor and the number of a device that a management library has named, such as `nvml0`.
+fn smi_device(device: Element<'_>) -> Option<(Vendor, u32)> {
+    Vendor::ALL.into_iter().find_map(|vendor| {
+        let mut prefixes = vendor.info().hwloc_devices.iter();
+        Some((vendor, prefixes.find_map(|prefix| number(device, prefix))?))
+    })
+}
+
 fn smi_number(device: Element<'_>) -> Option<u32> {
-    ["rsmi", "amdsmi", "nvml"].into_iter().find_map(|prefix| number(device, prefix))
+    smi_device(device).map(|(_, number)| number)
 }
 
 /// The class, vendor and device of `0380 [1002:7408] [1002:0b0c] 00`.
@@ -222,13 +231,10 @@ impl<'a> Objects<'a> {
             "Bridge" => below.bridges.push(object.parse("pci_busid", "a PCI address")?),
             "PCIDev" => return self.pci_device(object, above),
             // PCI devices can be filtered out of a file while their OS devices stay.
-            "OSDev" if smi_number(object).is_some() => {
-                let vendor = if object.get("name").starts_with("nvml") {
-                    Vendor::Nvidia
-                } else {
-                    Vendor::Amd
-                };
-                self.add_gpu(GpuFacts::new(vendor), object, &[object], above)?;
+            "OSDev" => {
+                if let Some((vendor, _)) = smi_device(object) {
+                    self.add_gpu(GpuFacts::new(vendor), object, &[object], above)?;
+                }
             }
             _ => {}
         }
@@ -242,9 +248,9 @@ impl<'a> Objects<'a> {
         // Its own, since the bridges above an idle device show a lowered rate.
         let slot_gbps = object.get("pci_link_speed").parse().ok().and_then(pcie::gbps_of_payload);
 
-        if let Some(vendor) = catalog::vendor(vendor_id)
-            && catalog::is_gpu_class(class)
-            && !catalog::is_console_chip(vendor, device_id)
+        if let Some(vendor) = Vendor::with_pci_id(vendor_id)
+            && pcie::is_gpu_class(class)
+            && !vendor.info().console_chips.contains(&device_id)
         {
             let mut facts = GpuFacts::of_product(vendor, device_id);
             facts.gpu.pci = Some(object.parse("pci_busid", "a PCI address")?);
@@ -265,7 +271,7 @@ impl<'a> Objects<'a> {
                     .is_some()
             };
             if let Some(gpu) = self.gpus.last_mut() {
-                let is_known = catalog::product(vendor, device_id).is_some();
+                let is_known = vendor.info().product(device_id).is_some();
                 gpu.only_display = class == VGA_CLASS && !is_known && !devices.iter().any(computes);
             }
         } else if class >> 8 == 0x02 || class == 0x0c06 {
@@ -292,15 +298,11 @@ impl<'a> Objects<'a> {
             [numbered("renderD"), devices.iter().copied().find_map(smi_number), numbered("opencl")];
         let gpu = &mut facts.gpu;
         gpu.model = gpu.model.take().or(said("GPUModel").map(str::to_owned));
-        if gpu.vendor == Vendor::Amd {
-            let id = said("AMDUUID")
-                .and_then(|id| u64::from_str_radix(id, 16).ok())
-                .filter(|id| *id != 0);
-            gpu.uuid = id.map(|id| format!("GPU-{id:016x}"));
-            gpu.device = numbers[0].map(|minor| format!("/dev/dri/renderD{minor}").into());
-        } else {
-            gpu.uuid = said("NVIDIAUUID").map(str::to_owned);
-        }
+        let id = said("AMDUUID").and_then(|id| u64::from_str_radix(id, 16).ok());
+        let from_id = id.filter(|id| *id != 0).map(|id| format!("GPU-{id:016x}"));
+        gpu.uuid = from_id.or(said("NVIDIAUUID").map(str::to_owned));
+        let driver = &gpu.vendor.info().driver;
+        gpu.device = numbered(driver.device_prefix).map(|minor| driver.device_file(minor));
         let ids =
             devices.iter().take(16).chain([&object]).map(|object| object.get("gp_index")).collect();
         let hive = said("XGMIHiveID").filter(|hive| hex(hive) != Some(0)).unwrap_or_default();

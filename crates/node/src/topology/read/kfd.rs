@@ -146,7 +146,7 @@ fn gpu(properties: &Properties) -> Result<Option<GpuFacts>, Error> {
     let [.., bus, slot] = location.to_be_bytes();
     let address = PciAddress { domain: domain as u32, bus, device: slot >> 3, function: slot & 7 };
     facts.gpu.pci = (location != 0 || domain != 0).then_some(address);
-    facts.gpu.device = (minor != 0).then(|| format!("/dev/dri/renderD{minor}").into());
+    facts.gpu.device = (minor != 0).then(|| Vendor::Amd.info().driver.device_file(minor));
     facts.gpu.uuid = (unique_id != 0).then(|| format!("GPU-{unique_id:016x}"));
     if target != 0 {
         facts.gpu.arch =

@@ -5,7 +5,8 @@ use crate::topology::adapters::{Adapter, AdapterKind, CRAY, Port};
 use crate::topology::facts::{Claim, Facts, GpuFacts, pairs};
 use crate::topology::pcie::{self, Place};
 use crate::topology::resolve::{NO_CLASSES, NO_GPUS};
-use crate::topology::{Error, LinkKind, PciAddress, Vendor, catalog, limits};
+use crate::topology::vendor::VendorInfo;
+use crate::topology::{Error, LinkKind, PciAddress, Vendor, limits};
 
 const SWITCH_CLASS: u32 = 0x06_8000;
 const INFINIBAND_CLASS: u32 = 0x0207;
@@ -190,33 +191,37 @@ fn gpu<'a>(
 ) -> Result<Option<Found<'a>>, Error> {
     let element = pci.all("gpu").next();
     let is_gpu = element.is_some()
-        || hex(pci.get("class")).is_some_and(|class| catalog::is_gpu_class(class >> 8));
-    let gcn = element.map_or("", |gpu| gpu.get("gcn"));
-    let guess = if gcn.is_empty() { Vendor::Nvidia } else { Vendor::Amd };
+        || hex(pci.get("class")).is_some_and(|class| pcie::is_gpu_class(class >> 8));
+    let arch = |info: &VendorInfo| element.map_or("", |gpu| gpu.get(info.nccl_arch_attribute));
+    // RCCL adds its attribute to NCCL's, so a file that has neither is NCCL's own.
+    let guess = Vendor::find(|info| !arch(info).is_empty()).unwrap_or(Vendor::Nvidia);
     let vendor = match hex(pci.get("vendor")) {
-        Some(id) => catalog::vendor(id).or(element.map(|_| guess)),
+        Some(id) => Vendor::with_pci_id(id).or(element.map(|_| guess)),
         None => Some(guess),
     };
     let Some(vendor) = vendor else { return Ok(None) };
     let device_id = hex(pci.get("device")).unwrap_or(0);
-    if !is_gpu || catalog::is_console_chip(vendor, device_id) {
+    if !is_gpu || vendor.info().console_chips.contains(&device_id) {
         return Ok(None);
     }
 
     let mut facts = GpuFacts::of_product(vendor, device_id);
     (facts.gpu.pci, facts.gpu.numa) = (Some(address), above.numa);
     (facts.place, facts.slot_gbps) = (Some(above.place.clone()), above.slot_gbps);
-    let sm = element.map_or("", |gpu| gpu.get("sm"));
-    facts.gpu.arch = facts.gpu.arch.or(match (vendor, gcn) {
-        (Vendor::Nvidia, _) => (!sm.is_empty()).then(|| format!("sm_{sm}")),
-        (Vendor::Amd, "") => None,
-        (Vendor::Amd, "910") => Some("gfx90a".to_owned()),
-        (Vendor::Amd, _) => {
-            gcn.split(':').next().map(|name| format!("gfx{}", name.trim_start_matches("gfx")))
-        }
-    });
+    facts.gpu.arch = facts.gpu.arch.or_else(|| arch_name(vendor.info(), arch(vendor.info())));
     let number = element.map(number).transpose()?.flatten();
     Ok(Some(Found { facts, element, number, partition: None }))
+}
+
+/// The instruction set that an attribute such as `sm="90"` or `gcn="gfx942:xnack-"` names.
+fn arch_name(vendor: &VendorInfo, value: &str) -> Option<String> {
+    let (prefix, name) = (vendor.arch_prefix, value.split(':').next()?);
+    match (prefix, name.trim_start_matches(prefix)) {
+        (_, "") => None,
+        // An older RCCL writes the number in decimal.
+        ("gfx", "910") => Some("gfx90a".to_owned()),
+        (_, number) => Some(format!("{prefix}{number}")),
+    }
 }
 
 fn connect(facts: &mut Facts, gpus: &[Found<'_>]) -> Result<(), Error> {
@@ -257,11 +262,7 @@ fn connect(facts: &mut Facts, gpus: &[Found<'_>]) -> Result<(), Error> {
         }
         uplinks[from] =
             (to_switches > 0).then_some(Claim::wired(LinkKind::Nvswitch, Some(to_switches)));
-        let kind = if gpus[from].facts.gpu.vendor == Vendor::Amd {
-            LinkKind::Xgmi
-        } else {
-            LinkKind::Nvlink
-        };
+        let kind = gpus[from].facts.gpu.vendor.info().link;
         let wired = to_gpus.into_iter().enumerate().filter(|(_, width)| *width > 0);
         wires.extend(wired.map(|(to, width)| (from, to, Claim::wired(kind, Some(width)))));
     }

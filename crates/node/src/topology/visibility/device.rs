@@ -67,14 +67,14 @@ pub(super) fn in_cgroup_of(pid: u32, node: &Topology) -> io::Result<Option<Vec<D
 /// A missing file means an absent GPU only where the vendor's driver is at work. Elsewhere the
 /// topology is that of another machine, or NVIDIA's driver has yet to make its files on first use.
 pub(super) fn without_false_absences(node: &Topology, mut devices: Vec<Device>) -> Vec<Device> {
-    for vendor in [Vendor::Amd, Vendor::Nvidia] {
+    for vendor in Vendor::ALL {
         let own = || node.gpus().iter().filter(|gpu| gpu.vendor == vendor).map(|gpu| gpu.index.0);
         if own().all(|gpu| devices[gpu] != Device::Absent) {
             continue;
         }
-        let at_work = match vendor {
-            Vendor::Amd => Path::new("/dev/kfd").exists(),
-            Vendor::Nvidia => own().any(|gpu| devices[gpu] == Device::Present),
+        let at_work = match vendor.info().driver.control_device {
+            Some(file) => Path::new(file).exists(),
+            None => own().any(|gpu| devices[gpu] == Device::Present),
         };
         for gpu in own() {
             // NVIDIA makes the files of a MIG instance on its first use, too.

@@ -3,7 +3,6 @@
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use super::variables::{CUDA, ROCR};
 use super::{Device, StepError, StepVariables, Visibility, is_mig, package};
 use crate::idset::IdSet;
 use crate::slurm::conf::{GresGpus, GresIndex};
@@ -33,6 +32,17 @@ pub enum Detection {
     Nvidia,
     /// Through ROCm SMI, which lists these device files. Its order depends on its release.
     Rsmi(Vec<PathBuf>),
+}
+
+impl Detection {
+    /// Its name in `gres.conf`.
+    fn method(&self) -> &'static str {
+        match self {
+            Self::Nvml => "nvml",
+            Self::Nvidia => "nvidia",
+            Self::Rsmi(_) => "rsmi",
+        }
+    }
 }
 
 /// By GRES index, the GPU whose device file Slurm has under that index.
@@ -121,16 +131,26 @@ fn step_variables(gres: &GresGpus, held: &IdSet, listed: IdSet) -> StepVariables
     let list = |set: &IdSet| set.iter().map(|id| id.to_string()).collect::<Vec<_>>().join(",");
     StepVariables::save(|name| match name {
         "SLURM_STEP_GPUS" => Some(list(held)),
-        ROCR if gres.sets_amd_list => Some(list(&listed)),
-        CUDA if gres.sets_nvidia_list => Some(list(&listed)),
-        _ => None,
+        _ => Vendor::find(|info| info.runtime.first_list() == name)
+            .filter(|vendor| sets_list(gres, *vendor))
+            .map(|_| list(&listed)),
     })
+}
+
+/// Whether Slurm gives a step a list of its GPUs for a vendor's runtime.
+fn sets_list(gres: &GresGpus, vendor: Vendor) -> bool {
+    if gres.env_flags.is_empty() {
+        gres.autodetect.as_deref().and_then(Vendor::detected_by).is_none_or(|found| found == vendor)
+    } else {
+        gres.env_flags.iter().any(|flag| flag == vendor.info().slurm.gres_flag)
+    }
 }
 
 /// All GPUs that slurmd finds, in its order. An error completes a sentence about the method.
 fn found_by<'a>(node: &'a Topology, how: &Detection) -> Result<Vec<&'a Gpu>, String> {
-    let mut nvidia: Vec<&Gpu> =
-        node.gpus().iter().filter(|gpu| gpu.vendor == Vendor::Nvidia).collect();
+    let vendor = Vendor::detected_by(how.method());
+    let mut found: Vec<&Gpu> =
+        node.gpus().iter().filter(|gpu| Some(gpu.vendor) == vendor).collect();
     match how {
         Detection::Rsmi(files) => {
             let gpu = |file: &PathBuf| match owner(node, std::slice::from_ref(file)) {
@@ -139,16 +159,16 @@ fn found_by<'a>(node: &'a Topology, how: &Detection) -> Result<Vec<&'a Gpu>, Str
             };
             return files.iter().map(gpu).collect();
         }
-        Detection::Nvml => nvidia.sort_by_key(|gpu| (package(node, gpu.index), minor(gpu))),
-        Detection::Nvidia if nvidia.iter().any(|gpu| is_mig(gpu)) => {
+        Detection::Nvml => found.sort_by_key(|gpu| (package(node, gpu.index), minor(gpu))),
+        Detection::Nvidia if found.iter().any(|gpu| is_mig(gpu)) => {
             return Err("does not find MIG instances".to_owned());
         }
-        Detection::Nvidia if nvidia.iter().any(|gpu| minor(gpu).is_none()) => {
+        Detection::Nvidia if found.iter().any(|gpu| minor(gpu).is_none()) => {
             return Err("goes by device files, which the topology lacks".to_owned());
         }
-        Detection::Nvidia => nvidia.sort_by_key(|gpu| minor(gpu)),
+        Detection::Nvidia => found.sort_by_key(|gpu| minor(gpu)),
     }
-    Ok(nvidia)
+    Ok(found)
 }
 
 /// The number at the end of a GPU's device file, by which Slurm sorts files.

@@ -1,21 +1,23 @@
 //! How each vendor's runtime reads its list. In all of them a bad entry ends the list in silence.
 
-use super::variables::{CUDA, HIP, ROCR};
+use crate::topology::vendor::ListSyntax;
 use crate::topology::{Gpu, Vendor};
 
 /// What the variables leave of the GPUs that a runtime counts, in the order that it shows them.
-pub(super) fn filter<'a>(
+pub(super) fn filter(
     vendor: Vendor,
-    mut gpus: Vec<&'a Gpu>,
-    var: &dyn Fn(&str) -> Option<String>,
-) -> Vec<&'a Gpu> {
-    if vendor == Vendor::Nvidia {
-        return var(CUDA).map(|list| cuda(&gpus, &list)).unwrap_or(gpus);
+    mut gpus: Vec<&Gpu>,
+    var: impl Fn(&str) -> Option<String>,
+) -> Vec<&Gpu> {
+    for filter in vendor.info().runtime.filters {
+        let Some(list) = filter.variables.iter().find_map(|name| var(name)) else { continue };
+        gpus = match filter.syntax {
+            ListSyntax::Rocr => rocr(&gpus, &list),
+            ListSyntax::Hip => hip(&gpus, &list),
+            ListSyntax::Cuda => cuda(&gpus, &list),
+        };
     }
-    if let Some(list) = var(ROCR) {
-        gpus = rocr(&gpus, &list);
-    }
-    var(HIP).or_else(|| var(CUDA)).map(|list| hip(&gpus, &list)).unwrap_or(gpus)
+    gpus
 }
 
 /// ROCr trims its entries, reads numbers as C does, and stops at a repeat or after as many entries

@@ -3,17 +3,15 @@
 
 use std::ops::Range;
 
-use super::variables::{Assignment, CUDA, HIP, OPENCL, ROCR, is_list};
+use super::variables::{Assignment, is_list, lists};
 use super::{Device, Visibility, runtime};
 use crate::syntax::quoted;
+use crate::topology::vendor::Runtime;
 use crate::topology::{Gpu, GpuIndex, Topology, Vendor};
 
 const STEP_GPUS: &str = "SLURM_STEP_GPUS";
 const GPU_COUNT: &str = "SLURM_GPUS_ON_NODE";
 const LEVEL_ZERO: &str = "ZE_AFFINITY_MASK";
-
-/// All that Slurm unsets or garbles in a task whose binding is `none`.
-const NAMES: [&str; 7] = [STEP_GPUS, GPU_COUNT, ROCR, HIP, CUDA, OPENCL, LEVEL_ZERO];
 
 /// Why a step's GPUs cannot be identified. It displays as one line with the cure.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,15 +45,17 @@ enum Naming<'a> {
 
 /// A step's variables about GPUs, as they are before Slurm starts the tasks.
 #[derive(Clone, Debug)]
-pub struct StepVariables([Option<String>; NAMES.len()]);
+pub struct StepVariables(Vec<Assignment>);
 
 impl StepVariables {
+    /// Saves all that Slurm unsets or garbles in a task whose binding is `none`.
     pub fn save(var: impl Fn(&str) -> Option<String>) -> Self {
-        Self(NAMES.map(var))
+        let names = [STEP_GPUS, GPU_COUNT].into_iter().chain(lists()).chain([LEVEL_ZERO]);
+        Self(names.map(|name| (name, var(name))).collect())
     }
 
     fn get(&self, name: &str) -> Option<&str> {
-        self.0[NAMES.iter().position(|known| *known == name)?].as_deref()
+        self.0.iter().find(|(known, _)| *known == name)?.1.as_deref()
     }
 
     /// How many GPUs the step has on this node.
@@ -68,12 +68,15 @@ impl StepVariables {
 
     /// The variables that give a task the step's GPUs at these places in Slurm's list.
     ///
-    /// HIP would apply its own list to what ROCr's has left, so on AMD only the latter is kept.
-    pub fn part(&self, places: Range<usize>, amd: bool) -> Vec<Assignment> {
-        let twice = amd && self.get(ROCR).is_some();
+    /// A runtime with several filters would apply each list to what the one before has left. Given
+    /// the `vendor` of such a runtime, only its first list is kept.
+    pub fn part(&self, places: Range<usize>, vendor: Option<Vendor>) -> Vec<Assignment> {
+        let runtime = vendor.map(|vendor| &vendor.info().runtime);
+        let first = runtime.filter(|it| !it.later_filters().is_empty()).map(Runtime::first_list);
+        let only = first.filter(|first| self.get(first).is_some());
         let value = |name: &str| {
             let entries: Vec<&str> = self.get(name)?.split(',').collect();
-            if twice && name != ROCR && is_list(name) {
+            if only.is_some_and(|only| name != only) && is_list(name) {
                 None
             } else if (is_list(name) || name == LEVEL_ZERO) && entries.len() == self.count() {
                 Some(entries.get(places.clone())?.join(","))
@@ -81,24 +84,23 @@ impl StepVariables {
                 self.get(name).map(str::to_owned)
             }
         };
-        NAMES.into_iter().map(|name| (name, value(name))).collect()
+        self.0.iter().map(|(name, _)| (*name, value(name))).collect()
     }
 
     /// The variables that are not lists for a runtime, as they were.
     pub fn counts(&self) -> Vec<Assignment> {
-        let others = NAMES.into_iter().filter(|name| !is_list(name));
-        others.map(|name| (name, self.get(name).map(str::to_owned))).collect()
+        self.0.iter().filter(|(name, _)| !is_list(name)).cloned().collect()
     }
 
     /// Whose GPUs the step holds.
     pub fn vendor(&self, node: &Topology) -> Option<Vendor> {
         let first = node.gpus().first()?.vendor;
-        match (self.get(ROCR), self.get(CUDA)) {
-            _ if node.gpus().iter().all(|gpu| gpu.vendor == first) => Some(first),
-            (Some(_), None) => Some(Vendor::Amd),
-            (None, Some(_)) => Some(Vendor::Nvidia),
-            _ => None,
+        if node.gpus().iter().all(|gpu| gpu.vendor == first) {
+            return Some(first);
         }
+        let has_list = |vendor: &Vendor| self.get(vendor.info().runtime.first_list()).is_some();
+        let mut listed = Vendor::ALL.into_iter().filter(has_list);
+        listed.next().filter(|_| listed.next().is_none())
     }
 
     /// Whether a list of the user's own leaves the runtime fewer GPUs than the step has.
@@ -142,19 +144,19 @@ impl StepVariables {
         }
         match self.naming(vendor, seen, managed.len()).ok_or(StepError::OtherFiles)? {
             Naming::Renumbered => Ok(managed.into_iter().map(by_ordinal).collect()),
-            Naming::Uuids(list) => each(list, counted.len(), &|name| {
+            Naming::Uuids(list) => each(list, counted.len(), |name| {
                 runtime::by_uuid(&counted, name).map(|gpu| (gpu.index, name.to_owned()))
             }),
             Naming::Gres(list) => {
                 // Jobs without topobind count as CUDA does by default, with a weaker card last.
                 let comes_last = |gpu: &Gpu| {
-                    vendor == Vendor::Nvidia
+                    vendor.info().runtime.pci_order.is_some()
                         && !is_managed(gpu)
                         && managed.iter().all(|other| other.model != gpu.model)
                 };
                 let numbered: Vec<&Gpu> =
                     counted.iter().copied().filter(|gpu| !comes_last(gpu)).collect();
-                each(list, numbered.len(), &|name| {
+                each(list, numbered.len(), |name| {
                     numbered.get(name.parse::<usize>().ok()?).map(|gpu| by_ordinal(gpu))
                 })
             }
@@ -163,8 +165,7 @@ impl StepVariables {
 
     /// The lists that Slurm may have written, the vendor's own first.
     fn lists(&self, vendor: Vendor) -> impl Iterator<Item = &str> {
-        let names = if vendor == Vendor::Amd { [ROCR, CUDA, OPENCL] } else { [CUDA, OPENCL, ROCR] };
-        names.into_iter().filter_map(|name| self.get(name))
+        vendor.info().slurm.lists.iter().filter_map(|name| self.get(name))
     }
 
     fn counts_from_zero(&self, list: &str) -> bool {
@@ -205,7 +206,7 @@ impl StepVariables {
 fn each(
     list: &str,
     count: usize,
-    find: &dyn Fn(&str) -> Option<(GpuIndex, String)>,
+    find: impl Fn(&str) -> Option<(GpuIndex, String)>,
 ) -> Result<Vec<(GpuIndex, String)>, StepError> {
     let mut gpus: Vec<(GpuIndex, String)> = Vec::new();
     for name in list.split(',') {

@@ -1,36 +1,34 @@
 //! The visible-device variables, and writing them so that nothing is filtered twice.
 
 use crate::topology::Vendor;
+use crate::topology::vendor::{HIP, OPENCL};
 
-pub(super) const ROCR: &str = "ROCR_VISIBLE_DEVICES";
-pub(super) const HIP: &str = "HIP_VISIBLE_DEVICES";
-pub(super) const CUDA: &str = "CUDA_VISIBLE_DEVICES";
-pub(super) const OPENCL: &str = "GPU_DEVICE_ORDINAL";
-/// Without it CUDA counts the fastest GPU first.
-const CUDA_ORDER: &str = "CUDA_DEVICE_ORDER";
-const PCI_ORDER: &str = "PCI_BUS_ID";
 /// A list that shows no GPU. An empty one would show all of them to some runtimes.
 const NO_GPU: &str = "-1";
 
 /// A variable to set, or with `None` to unset.
 pub type Assignment = (&'static str, Option<String>);
 
-/// The variable that carries a list of AMD GPUs. NVIDIA's runtime reads only CUDA's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AmdList {
-    Rocr,
-    Hip,
-    Cuda,
+/// The variables that hold a list of GPUs, each once.
+pub(super) fn lists() -> Vec<&'static str> {
+    let filters = Vendor::ALL.into_iter().flat_map(|vendor| vendor.info().runtime.filters);
+    let mut names = Vec::new();
+    for name in filters.flat_map(|filter| filter.variables).chain([&OPENCL]) {
+        if !names.contains(name) {
+            names.push(*name);
+        }
+    }
+    names
 }
 
 /// Whether a variable is one of the lists of GPUs.
 pub fn is_list(name: &str) -> bool {
-    [ROCR, HIP, CUDA, OPENCL].contains(&name)
+    lists().contains(&name)
 }
 
 /// Whether [`show`] may set a variable.
 pub fn is_ours_to_set(name: &str) -> bool {
-    is_list(name) || name == CUDA_ORDER
+    is_list(name) || pci_orders(&Vendor::ALL).any(|(order, _)| order == name)
 }
 
 /// Whether HIP's own list is set. Slurm never sets it, so it is somebody's choice.
@@ -41,36 +39,45 @@ pub fn has_hip_list(var: impl Fn(&str) -> Option<String>) -> bool {
 /// The variables that show these GPUs, each given by its vendor and name, in this order.
 ///
 /// `vendors` are those of the whole step: a runtime with no list would show another task's GPUs.
-pub fn show(gpus: &[(Vendor, &str)], vendors: &[Vendor], amd: AmdList) -> Vec<Assignment> {
-    let names = |vendor| -> Vec<&str> {
-        gpus.iter().filter(|(maker, _)| *maker == vendor).map(|(_, name)| *name).collect()
-    };
-    let list =
-        |names: &[&str]| Some(if names.is_empty() { NO_GPU.into() } else { names.join(",") });
-    let (of_amd, of_nvidia) = (names(Vendor::Amd), names(Vendor::Nvidia));
-    let has_nvidia = vendors.contains(&Vendor::Nvidia);
-
-    let (rocr, hip, cuda) = match amd {
-        _ if has_nvidia && vendors.contains(&Vendor::Amd) => {
-            // HIP obeys CUDA's list unless it has its own, so it gets one that filters nothing.
-            let all: Vec<String> = (0..of_amd.len()).map(|ordinal| ordinal.to_string()).collect();
-            let all: Vec<&str> = all.iter().map(String::as_str).collect();
-            (list(&of_amd), list(&all), list(&of_nvidia))
+/// The list goes into `preferred` if the step has one vendor, whose runtime reads that variable.
+pub fn show(
+    gpus: &[(Vendor, &str)],
+    vendors: &[Vendor],
+    preferred: Option<&'static str>,
+) -> Vec<Assignment> {
+    let is_mixed = vendors.iter().any(|vendor| *vendor != vendors[0]);
+    let list = |names: Vec<String>| if names.is_empty() { NO_GPU.into() } else { names.join(",") };
+    let mut values = Vec::new();
+    for vendor in vendors {
+        let runtime = &vendor.info().runtime;
+        let own = || gpus.iter().filter(|(maker, _)| maker == vendor);
+        let variable = preferred.filter(|name| !is_mixed && runtime.reads(name));
+        let names = own().map(|(_, name)| name.to_string()).collect();
+        values.push((variable.unwrap_or(runtime.first_list()), list(names)));
+        if is_mixed {
+            // A later filter would fall back on another vendor's list, as HIP does on CUDA's, so it
+            // gets one of its own that filters nothing.
+            let all = || (0..own().count()).map(|ordinal| ordinal.to_string()).collect();
+            values.extend(runtime.later_filters().iter().map(|it| (it.variables[0], list(all()))));
         }
-        _ if has_nvidia => (None, None, list(&of_nvidia)),
-        AmdList::Rocr => (list(&of_amd), None, None),
-        AmdList::Hip => (None, list(&of_amd), None),
-        AmdList::Cuda => (None, None, list(&of_amd)),
-    };
-    let mut variables = vec![(ROCR, rocr), (HIP, hip), (CUDA, cuda), (OPENCL, None)];
-    if has_nvidia {
-        variables.push((CUDA_ORDER, Some(PCI_ORDER.to_owned())));
     }
-    variables
+    only_these(&values, vendors)
 }
 
 /// The variables with these lists as each vendor's first filter, and no later one.
-pub(super) fn first_filters(amd: Option<String>, nvidia: Option<String>) -> Vec<Assignment> {
-    let order = Some(PCI_ORDER.to_owned());
-    vec![(ROCR, amd), (CUDA, nvidia), (HIP, None), (OPENCL, None), (CUDA_ORDER, order)]
+pub(super) fn first_filters(list: impl Fn(Vendor) -> Option<String>) -> Vec<Assignment> {
+    let first = |vendor: Vendor| Some((vendor.info().runtime.first_list(), list(vendor)?));
+    only_these(&Vec::from_iter(Vendor::ALL.into_iter().filter_map(first)), &Vendor::ALL)
+}
+
+/// Sets these lists, unsets all others, and has the vendors' runtimes count as the topology does.
+fn only_these(values: &[(&str, String)], vendors: &[Vendor]) -> Vec<Assignment> {
+    let value = |name| values.iter().find(|(set, _)| *set == name).map(|(_, list)| list.clone());
+    lists().into_iter().map(|name| (name, value(name))).chain(pci_orders(vendors)).collect()
+}
+
+fn pci_orders(vendors: &[Vendor]) -> impl Iterator<Item = Assignment> {
+    let present = Vendor::ALL.into_iter().filter(|vendor| vendors.contains(vendor));
+    let orders = present.filter_map(|vendor| vendor.info().runtime.pci_order);
+    orders.map(|(name, value)| (name, Some(value.to_owned())))
 }

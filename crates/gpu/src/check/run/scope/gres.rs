@@ -69,10 +69,12 @@ impl<'a> NodeGres<'a> {
 
     /// An error completes a sentence about the method.
     fn detection(&self, method: &str, until: Instant) -> Result<Detection, String> {
-        let has_nvidia = self.topology.gpus().iter().any(|gpu| gpu.vendor == Vendor::Nvidia);
+        let finds_a_gpu = |method| {
+            self.topology.gpus().iter().any(|gpu| Some(gpu.vendor) == Vendor::detected_by(method))
+        };
         // `full` takes the first of nvml, nvidia and rsmi that is installed and finds a GPU.
         let method = match method {
-            "full" if !has_nvidia => "rsmi",
+            "full" if !finds_a_gpu("nvml") => "rsmi",
             "full" => match self.conf.has_plugin("gpu_nvml.so") {
                 Some(true) if self.ask(&["topo", "--require-nvml"], until).is_ok() => "nvml",
                 Some(_) => "nvidia",

@@ -3,7 +3,7 @@
 use super::Found;
 use crate::topology::facts::{Claim, Facts, pairs};
 use crate::topology::read::xml::Element;
-use crate::topology::{Error, LinkKind, Vendor, catalog, limits};
+use crate::topology::{Error, LinkKind, limits, link_rates};
 
 /// What hwloc's ROCm SMI back end gives every XGMI pair, whatever its links.
 const MADE_UP_MBPS: u64 = 100_000;
@@ -71,8 +71,10 @@ pub(super) fn connect(
         connect_xgmi(facts, matrix, Matrix::find(topology, "XGMIHops", gpus)?.as_ref());
     }
     for (a, b) in pairs(gpus.len()) {
-        let vendor = gpus[a].facts.gpu.vendor;
-        let has_matrix = if vendor == Vendor::Amd { xgmi.is_some() } else { nvlink.is_some() };
+        let has_matrix = match gpus[a].facts.gpu.vendor.info().link {
+            LinkKind::Xgmi => xgmi.is_some(),
+            _ => nvlink.is_some(),
+        };
         if !gpus[a].hive.is_empty() && gpus[a].hive == gpus[b].hive {
             facts.default_to(a, b, Claim::of(LinkKind::Xgmi));
         } else if has_matrix {
@@ -84,7 +86,7 @@ pub(super) fn connect(
 
 /// Direct links of this total rate, and as many as that takes on this model.
 fn wires(facts: &Facts, gpu: usize, kind: LinkKind, mbps: u64) -> Claim {
-    let links = (mbps as f64 / 1000.0 / catalog::link_gbps(kind, &facts.gpus[gpu].gpu)).round();
+    let links = (mbps as f64 / 1000.0 / link_rates::link_gbps(kind, &facts.gpus[gpu].gpu)).round();
     let width = (1.0..=f64::from(limits::LINK_WIDTH)).contains(&links).then_some(links as u32);
     Claim::wired(kind, width).at_mbps(mbps)
 }
