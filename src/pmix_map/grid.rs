@@ -22,7 +22,7 @@ const VARIABLE_BYTES: usize = 120 << 10;
 /// Slurm's packer looks at every node for each block, which at this product takes half a second.
 const MOST_BLOCKS_TIMES_NODES: u64 = 300_000_000;
 
-/// A number for each dimension, written as `8x8x4`.
+/// A number for each dimension of a grid, written as `8x8x4`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
     numbers: [u32; MAX_DIMENSIONS],
@@ -59,7 +59,8 @@ impl Shape {
         }
     }
 
-    fn numbers(&self) -> &[u32] {
+    /// The numbers, the slowest dimension first.
+    pub fn numbers(&self) -> &[u32] {
         &self.numbers[..self.count]
     }
 
@@ -80,6 +81,8 @@ impl fmt::Display for Shape {
 
 /// Why a grid cannot be used. It displays as one line.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message says what it is")]
 pub enum GridError {
     #[error("grid={0} must have 1 to {MAX_RANKS} ranks")]
     Size(Shape),
