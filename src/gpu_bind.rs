@@ -50,10 +50,13 @@ mod task;
 mod transport;
 mod work;
 
+#[doc(inline)]
+pub use crate::pmix_map::grid::{GridError, Shape};
 pub use adapters::list_allows;
 pub use advice::{is_remote, is_split, numa_nodes};
-pub use frameworks::port_of_step;
-pub use inherited::{TORCH_VARIABLES, left_by_outer_step};
+pub use frameworks::{LOOPBACK, port_of_step};
+pub use inherited::TORCH_VARIABLES;
+pub(crate) use inherited::{left_by_outer_step, may_add};
 pub use keys::{Cores, Cpus, Env, Memory, Nic, Preset, View, Weights};
 pub use plan::{Plan, PlanError, index_order, plan};
 pub use request::{Request, RequestError};

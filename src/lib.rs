@@ -21,6 +21,8 @@ pub mod syntax {
 }
 
 #[doc(hidden)]
+pub mod assignment;
+#[doc(hidden)]
 pub mod bench_hook;
 #[doc(hidden)]
 pub mod config;

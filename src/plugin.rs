@@ -5,20 +5,19 @@
 //! | `srun`, `sbatch`, `salloc` | `client` finds and checks the request, and sends it on |
 //! | `slurmd` | `node::snapshot` stores the topology |
 //! | `slurmstepd`, before it forks | `node::step` saves what planning will need |
-//! | `slurmstepd`, after the last fork | `node::planner` plans the node, and `node::locality` tells PMIx |
+//! | `slurmstepd`, after the last fork | `node::placement` runs the planner, checks its answer, and tells PMIx |
+//! | its child, with no privileges | `node::planner` plans the node |
 //! | each task, as its user | `node::task` applies its part |
 //! | the prolog and the epilog | `bench_hook` |
 
 pub mod binding;
-pub mod carrier;
 pub mod client;
 mod daemons;
 mod ffi;
 mod guard;
-mod leftovers;
 mod logger;
 pub mod node;
-mod rendezvous;
+pub mod request_variable;
 
 use ffi::{Call, Context};
 
@@ -52,7 +51,7 @@ fn init_post_opt(call: &Call) {
 }
 
 fn local_user_init(call: &Call) {
-    client::launch(call.component_tasks(), call.nodes());
+    client::launch(call);
 }
 
 fn job_prolog(call: &Call) -> Admission {

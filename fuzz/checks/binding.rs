@@ -2,10 +2,10 @@
 
 use topobind::gpu_bind::Request;
 use topobind::plugin::binding::{Binding, Form, gpus_per_task};
-use topobind::plugin::carrier;
 use topobind::plugin::client::directive;
 use topobind::plugin::client::scan::{Client, Options, scan};
-use topobind::plugin::node::ranks::{Clues, Place};
+use topobind::plugin::node::ranks::{LayoutHints, LocalRanks};
+use topobind::plugin::request_variable;
 use topobind_node::topology::visibility::{Device, StepVariables, Visibility};
 
 use super::{MI250X, assert_distinct, assert_one_line, assert_round_trip, text};
@@ -16,8 +16,11 @@ pub fn request(input: &[u8]) -> bool {
     let alone = text.parse::<Request>().inspect(assert_round_trip);
     let alone = alone.map_err(|error| assert_one_line(&error.to_string())).is_ok();
     let inside = [Form::Gpu, Form::Tres].map(|form| binding(form, &text));
-    let sent = carrier::decode(&text).inspect(|components| {
-        assert_eq!(carrier::decode(&carrier::encode(components)).as_ref(), Some(components));
+    let sent = request_variable::decode(&text).inspect(|components| {
+        assert_eq!(
+            request_variable::decode(&request_variable::encode(components)).as_ref(),
+            Some(components)
+        );
     });
     alone || inside.contains(&true) || sent.is_some()
 }
@@ -88,8 +91,8 @@ pub fn step_variables(input: &[u8]) -> bool {
     // The second of two nodes, under a block and under a cyclic distribution.
     let mut mapped = false;
     for (ranks, het) in [([2, 3], false), ([1, 3], false), ([2, 3], true)] {
-        let place = Place { ranks: ranks.to_vec(), tasks: 4, node: 1, het };
-        if let Some(map) = Clues::save(var).map(&place) {
+        let place = LocalRanks { ranks: ranks.to_vec(), tasks: 4, node: 1, het };
+        if let Some(map) = LayoutHints::save(var).map(&place) {
             let nodes = map.to_nodes();
             let here = nodes[ranks[0] as usize];
             assert!(nodes.len() == 4 && (het || here == 1));

@@ -1,6 +1,8 @@
 //! `nic=near`: a network port for each GPU of each task, and the variables that name it.
 
-use topobind_node::topology::{Adapter, AdapterKind, Candidate, GpuIndex, Port, Topology};
+use topobind_node::topology::{
+    Adapter, AdapterKind, Candidate, GpuIndex, Port, PortState, Topology,
+};
 
 use super::Step;
 use super::environment::{Variables, list};
@@ -15,6 +17,8 @@ pub(super) struct Ports<'a> {
     /// For each task, in the order of its GPUs.
     chosen: Vec<Vec<Candidate>>,
     cray_mapping: Option<String>,
+    /// The note, if a task has no port while one that it might have had is down on this node.
+    pub(super) fault: Option<String>,
 }
 
 impl<'a> Ports<'a> {
@@ -71,9 +75,19 @@ impl<'a> Ports<'a> {
 
         let chosen: Vec<Vec<Candidate>> =
             picks.into_iter().map(|picks| picks.into_iter().flatten().collect()).collect();
-        let mut ports = Self { adapters, chosen, cray_mapping: None };
+        let mut ports = Self { adapters, chosen, cray_mapping: None, fault: None };
         if ports.chosen.iter().any(Vec::is_empty) {
-            notes.push(format!("no adapter was chosen: {}", why_none(adapters, inherited)));
+            let note = format!("no adapter was chosen: {}", why_none(adapters, inherited));
+            let has_lost_port = |adapter: &Adapter| {
+                let is_down = |port: &&Port| port.state == Some(PortState::Down);
+                adapter
+                    .ports
+                    .iter()
+                    .filter(is_down)
+                    .any(|port| is_allowed(inherited, adapter, port))
+            };
+            ports.fault = adapters.iter().any(has_lost_port).then(|| note.clone());
+            notes.push(note);
         }
         let on_slingshot = |own: &Vec<Candidate>| ports.cxi_number(own).is_some();
         if ports.chosen.iter().all(on_slingshot) {

@@ -7,6 +7,10 @@ use super::{Preset, Step};
 /// The ports for `for=torch`: below those that Linux deals out, and a prime number of them.
 const PORTS: std::ops::Range<u64> = 20_000..32_007;
 
+/// Where the ranks meet if they all run on one node.
+#[doc(hidden)]
+pub const LOOPBACK: &str = "127.0.0.1";
+
 /// A port that is the same on every node, and differs between the steps of a job and between jobs
 /// with near numbers.
 #[doc(hidden)]
@@ -33,9 +37,10 @@ pub(super) fn apply(preset: Preset, step: &Step, task: usize, env: &mut Variable
                 env.insert(name, Some(number.to_string()));
             }
             let (host, port) = &step.rendezvous;
-            for (name, ours) in
-                [(MASTER_ADDR, host.clone()), (MASTER_PORT, port.map(|it| it.to_string()))]
-            {
+            for (name, ours) in [
+                (MASTER_ADDR, host.clone().filter(|host| !host.is_empty())),
+                (MASTER_PORT, port.map(|it| it.to_string())),
+            ] {
                 if let Some(value) = step.inherited.get(name).map(str::to_owned).or(ours) {
                     env.insert(name, Some(value));
                 }

@@ -13,6 +13,7 @@ pub(super) const MASTER_ADDR: &str = "MASTER_ADDR";
 pub(super) const MASTER_PORT: &str = "MASTER_PORT";
 
 const ADDED: &str = "TOPOBIND_ADDED";
+const OURS: [&str; 3] = [ADDED, "TOPOBIND_CPUS", "TOPOBIND_NUMA"];
 
 /// Those of `for=torch`, which torchrun also sets.
 #[doc(hidden)]
@@ -52,10 +53,14 @@ impl Inherited {
 
 /// The variables about cores, adapters and frameworks that an enclosing placement may have left in
 /// an environment, and that are false for a task that is started from it.
-#[doc(hidden)]
-pub fn left_by_outer_step(var: &dyn Fn(&str) -> Option<String>) -> Vec<&'static str> {
+pub(crate) fn left_by_outer_step(var: &dyn Fn(&str) -> Option<String>) -> Vec<&'static str> {
     let added = var(ADDED).unwrap_or_default();
     let known = STEERING.into_iter().chain(OVERWRITTEN);
     let listed = known.filter(|name| added.split(',').any(|item| item == *name));
-    listed.chain([ADDED, "TOPOBIND_CPUS", "TOPOBIND_NUMA"]).collect()
+    listed.chain(OURS).collect()
+}
+
+/// Whether a plan may set a variable about cores, adapters or frameworks.
+pub(crate) fn may_add(name: &str) -> bool {
+    [&STEERING[..], &OVERWRITTEN, &OURS].iter().any(|names| names.contains(&name))
 }

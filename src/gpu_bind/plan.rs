@@ -32,6 +32,15 @@ pub struct Plan {
     pub notes: Vec<String>,
     /// What would help, if a task is remote from its GPUs or split although its CPUs were dealt.
     pub advice: Option<String>,
+    /// Those of the notes that may come from a fault of this node, and so not hold for the others.
+    #[serde(skip)]
+    pub(crate) node_notes: Vec<String>,
+    /// Whether the tasks' CPUs are the plan's choice.
+    #[serde(skip)]
+    pub(crate) deals_cpus: bool,
+    /// Whether that choice differs from the step's.
+    #[serde(skip)]
+    pub(crate) moves_a_task: bool,
 }
 
 /// Why no plan can be made. It displays as one line.
@@ -128,9 +137,17 @@ fn build(
 ) -> Result<Plan, PlanError> {
     let gpus: Vec<GpuIndex> = step.gpus.iter().map(|(gpu, _)| *gpu).collect();
     check_gpus(topology, &gpus, &step.required)?;
-    let (tasks, notes) = (Vec::with_capacity(step.tasks.len()), Vec::new());
-    let mut plan =
-        Plan { version: 1, optimal: true, optimal_cores: true, tasks, notes, advice: None };
+    let mut plan = Plan {
+        version: 1,
+        optimal: true,
+        optimal_cores: true,
+        tasks: Vec::with_capacity(step.tasks.len()),
+        notes: Vec::new(),
+        advice: None,
+        node_notes: Vec::new(),
+        deals_cpus: false,
+        moves_a_task: false,
+    };
     if step.tasks.is_empty() {
         return Ok(plan);
     }
@@ -158,6 +175,10 @@ fn build(
     };
     plan.optimal = solution.optimal;
     plan.optimal_cores = masks.as_ref().is_none_or(|masks| masks.optimal);
+    if let Some(masks) = &masks {
+        plan.deals_cpus = true;
+        plan.moves_a_task = masks.cpus.iter().ne(step.tasks.iter().map(|(_, cpus)| cpus));
+    }
     let kept = step.tasks.iter().map(|(_, cpus)| step.real_cpus.as_ref().unwrap_or(cpus));
     let given = || kept.cloned().collect();
     let masks: Vec<IdSet> = masks.map_or_else(given, |masks| masks.cpus);
@@ -221,21 +242,6 @@ fn with_cores(
 }
 
 impl Plan {
-    /// Slurm's account of the tasks' CPUs, to replace its own once they have moved.
-    #[doc(hidden)]
-    pub fn slurm_cpu_variables(
-        &self,
-        var: impl Fn(&str) -> Option<String>,
-    ) -> [(&'static str, String); 3] {
-        let masks = list(self.tasks.iter().map(|task| task.cpus.to_mask())).unwrap_or_default();
-        let verbosity = var("SLURM_CPU_BIND_VERBOSE").unwrap_or_else(|| "quiet".to_owned());
-        [
-            ("SLURM_CPU_BIND", format!("{verbosity},mask_cpu:{masks}")),
-            ("SLURM_CPU_BIND_TYPE", "mask_cpu:".to_owned()),
-            ("SLURM_CPU_BIND_LIST", masks),
-        ]
-    }
-
     fn add_memory(&mut self, topology: &Topology, memory: Memory) {
         if memory == Memory::Keep {
             return;
@@ -257,7 +263,9 @@ impl Plan {
     fn add_variables(&mut self, topology: &Topology, request: &Request, step: &Step) {
         let ports = (request.nic == Some(Nic::Near)).then(|| {
             let gpus: Vec<&[GpuIndex]> = self.tasks.iter().map(|task| &task.gpus[..]).collect();
-            Ports::choose(topology, step, &gpus, &mut self.notes)
+            let ports = Ports::choose(topology, step, &gpus, &mut self.notes);
+            self.node_notes.extend(ports.fault.clone());
+            ports
         });
         self.notes.extend(request.preset.and_then(|preset| frameworks::note(preset, step)));
         for (local_rank, task) in self.tasks.iter_mut().enumerate() {

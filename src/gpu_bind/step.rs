@@ -120,7 +120,8 @@ impl Step {
     }
 
     /// Says where the ranks meet under `for=torch`, as far as that is known: the address of rank
-    /// 0's node, and a port that no other step there uses.
+    /// 0's node, and a port that no other step there uses. An empty address is an unknown one, of which
+    /// the user has been told already.
     #[must_use]
     pub fn rendezvous(mut self, address: Option<String>, port: Option<u16>) -> Self {
         self.rendezvous = (address, port);

@@ -5,7 +5,6 @@ use std::fmt;
 
 use serde::Serialize;
 use topobind_node::idset::IdSet;
-use topobind_node::sys::placement::MemoryPolicy;
 use topobind_node::topology::{GpuIndex, LinkKind};
 
 use super::environment::list;
@@ -57,6 +56,12 @@ pub struct SlowestLink {
     pub gbps: f64,
 }
 
+impl fmt::Display for TaskPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {}: {}", self.rank, self.summary())
+    }
+}
+
 #[doc(hidden)]
 impl TaskPlan {
     /// Makes it the plan of another rank in the same place.
@@ -67,19 +72,17 @@ impl TaskPlan {
         }
     }
 
-    /// The memory policy to set, if any.
-    pub fn memory_policy(&self) -> Option<MemoryPolicy> {
-        let nodes = self.memory_nodes.iter().copied().collect();
-        match self.memory {
-            Memory::Keep => None,
-            Memory::Preferred => Some(MemoryPolicy::Preferred(nodes)),
-            Memory::Bind => Some(MemoryPolicy::Bind(nodes)),
-        }
+    /// Its line without the rank.
+    pub fn summary(&self) -> String {
+        Summary(self).to_string()
     }
 }
 
-impl fmt::Display for TaskPlan {
+struct Summary<'a>(&'a TaskPlan);
+
+impl fmt::Display for Summary<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(task) = self;
         let named = |gpus: &[GpuIndex]| {
             format!(
                 "GPU{} {}",
@@ -87,26 +90,26 @@ impl fmt::Display for TaskPlan {
                 list(gpus).unwrap_or_default()
             )
         };
-        write!(f, "rank {}: {}", self.rank, named(&self.gpus))?;
-        if let Some(Some(addresses)) = self.env.get("TOPOBIND_PCI") {
+        f.write_str(&named(&task.gpus))?;
+        if let Some(Some(addresses)) = task.env.get("TOPOBIND_PCI") {
             let mut addresses: Vec<&str> = addresses.split(',').collect();
             addresses.dedup();
             write!(f, " ({})", addresses.join(","))?;
         }
-        if !self.cpus.is_empty() {
-            write!(f, ", CPUs {}", self.cpus)?;
+        if !task.cpus.is_empty() {
+            write!(f, ", CPUs {}", task.cpus)?;
         }
-        if self.memory != Memory::Keep {
-            let nodes = list(&self.memory_nodes).unwrap_or_default();
-            write!(f, ", memory {} on NUMA {nodes}", self.memory)?;
+        if task.memory != Memory::Keep {
+            let nodes = list(&task.memory_nodes).unwrap_or_default();
+            write!(f, ", memory {} on NUMA {nodes}", task.memory)?;
         }
-        if let Some(ports) = list(&self.ports) {
+        if let Some(ports) = list(&task.ports) {
             write!(f, ", adapter {ports}")?;
         }
-        if let Some(link) = self.slowest_link {
+        if let Some(link) = task.slowest_link {
             write!(f, ", slowest link {} GB/s", (link.gbps * 10.0).round() / 10.0)?;
         }
-        match self.remote_gpus.as_slice() {
+        match task.remote_gpus.as_slice() {
             [] => Ok(()),
             [gpu] => write!(f, "; GPU {gpu} is remote from these CPUs"),
             gpus => write!(f, "; {} are remote from these CPUs", named(gpus)),

@@ -4,6 +4,7 @@
 pub mod directive;
 mod layout;
 mod options;
+mod rank_zero;
 pub mod scan;
 
 use std::fmt::Display;
@@ -14,13 +15,14 @@ use scan::{Client, Options};
 use topobind_node::topology::visibility::{self, own_variable};
 
 use super::binding::{Binding, Form};
-use super::carrier::{self, Component, Origin};
-use super::ffi::Context;
+use super::daemons;
 use super::ffi::client as host;
+use super::ffi::{Call, Context};
 use super::node::ranks::{GRID_MAP, PMI2_MAP, PMIX_MAP};
-use super::{daemons, guard, leftovers, rendezvous};
+use super::request_variable::{self, Component, Origin, RANK_ZERO};
+use crate::assignment::leftovers;
 use crate::config::Config;
-use crate::gpu_bind::{Cpus, Request, View};
+use crate::gpu_bind::{Cpus, Preset, Request, View};
 use crate::pmix_map::grid::Grid;
 
 /// Where Slurm keeps `--gpu-topo` for the commands inside an allocation.
@@ -34,6 +36,8 @@ const CHOSEN: &str = "SLURM_TOPOBIND_CHOSEN";
 struct State {
     /// The site's `default=`.
     default: Option<Request>,
+    /// Its keys for those that a request leaves out.
+    site_keys: Request,
     scan: scan::Scan,
     /// Whether a variable held a bare `topo`, which no job exports.
     variable_asks: bool,
@@ -46,7 +50,8 @@ struct State {
     /// Whether it was given for the component being parsed.
     option_is_fresh: bool,
     sent: Vec<Component>,
-    listener: Option<rendezvous::Listener>,
+    /// Whether some component's tasks must be told where rank 0 runs.
+    needs_rank_zero: bool,
     /// The step's grid, and why Slurm's layout stays although another may be better.
     grid: Option<(Grid, Option<String>)>,
 }
@@ -79,7 +84,7 @@ fn which(context: Context) -> Option<Client> {
 pub fn start(context: Context, config: Config) {
     let Some(client) = which(context) else { return };
     let mut state = state();
-    state.default = config.default;
+    (state.default, state.site_keys) = (config.default, config.defaults);
     state.job_has_option = own_variable(INHERITED_OPTION).is_some();
     state.job_chose = own_variable(CHOSEN).is_some();
     host::set_var(CHOSEN, None);
@@ -128,7 +133,8 @@ pub fn note_option(value: Option<String>) {
     state.option_is_fresh = true;
 }
 
-/// After Slurm has parsed a component: checks its request and, in `srun`, adds it to the carrier.
+/// After Slurm has parsed a component: checks its request and, in `srun`, adds it to what
+/// the nodes get.
 pub fn send(context: Context) {
     let Some(client) = which(context) else { return };
     let mut state = state();
@@ -144,6 +150,7 @@ pub fn send(context: Context) {
     }
     if client == Client::Srun {
         state.follow_grid(request.as_ref().and_then(Request::grid), &given);
+        state.note_need_for_rank_zero(request.as_ref(), &given);
     }
     let origin = origin.unwrap_or_default();
     state.sent.push(Component { group: given.group, per_task: given.per_task, request, origin });
@@ -153,9 +160,9 @@ pub fn send(context: Context) {
     }
 }
 
-/// When `srun` is about to launch so many tasks on so many nodes, or a first het component.
-pub fn launch(tasks: Option<u32>, nodes: Option<u32>) {
-    let mut state = state();
+/// When `srun` is about to launch the step. In a het step the call is about one of the components.
+pub fn launch(call: &Call) {
+    let (state, tasks, nodes) = (state(), call.component_tasks(), call.nodes());
     if let Some((grid, kept)) = &state.grid {
         // srun's own watchdog process gives the step and the allocation back.
         if let Some(Err(error)) = tasks.map(|tasks| grid.check(tasks)) {
@@ -165,10 +172,8 @@ pub fn launch(tasks: Option<u32>, nodes: Option<u32>) {
             log::warn!("the grid orders the ranks within nodes, but not across them: {cause}");
         }
     }
-    if let Some(listener) = state.listener.take()
-        && (nodes != Some(1) || state.sent.len() > 1)
-    {
-        let _ = std::thread::Builder::new().spawn(|| guard::catch(|| listener.serve()));
+    if state.needs_rank_zero && (nodes != Some(1) || state.sent.len() > 1) {
+        rank_zero::send(call, &state.sent);
     }
 }
 
@@ -224,11 +229,7 @@ impl State {
         if !self.sent.is_empty() && (grid.is_some() || self.grid.is_some()) {
             refuse("grid= cannot order the ranks of a het step");
         }
-        let program = self.scan.operand.and_then(|word| host::arguments().into_iter().nth(word));
-        let Some(grid) = grid else { return };
-        if program.is_some_and(|program| daemons::includes(&program)) {
-            return;
-        }
+        let Some(grid) = grid.filter(|_| !self.runs_daemon()) else { return };
         let layout = given.parsed().ok_or("this release of Slurm is unknown".to_owned()).and_then(
             |parsed| {
                 if let Some(Err(error)) = layout::tasks(parsed).map(|tasks| grid.check(tasks)) {
@@ -243,19 +244,35 @@ impl State {
         self.grid = Some((grid, layout.err()));
     }
 
-    fn export(&mut self) {
-        if self.sent.iter().all(|component| component.request.is_none()) {
-            host::set_var(carrier::VARIABLE, None);
+    fn note_need_for_rank_zero(&mut self, request: Option<&Request>, given: &Given) {
+        let preset = request.and_then(|request| request.or(&self.site_keys).preset);
+        if preset != Some(Preset::Torch)
+            || self.runs_daemon()
+            || rank_zero::is_given(given.parsed())
+        {
             return;
         }
-        host::set_var(carrier::VARIABLE, Some(&carrier::encode(&self.sent)));
+        self.needs_rank_zero = true;
+        let is_het = host::arguments().iter().any(|word| word == ":");
+        if let Some(parsed) = given.parsed().filter(|it| is_het || it.get(c"het-group").is_some()) {
+            rank_zero::export_late(parsed);
+        }
+    }
+
+    fn runs_daemon(&self) -> bool {
+        let program = self.scan.operand.and_then(|word| host::arguments().into_iter().nth(word));
+        program.is_some_and(|program| daemons::includes(&program))
+    }
+
+    fn export(&self) {
+        if self.sent.iter().all(|component| component.request.is_none()) {
+            host::set_var(request_variable::VARIABLE, None);
+            return;
+        }
+        host::set_var(request_variable::VARIABLE, Some(&request_variable::encode(&self.sent)));
         // An outer step's map would pass for this one's. Slurm sets them anew where they apply.
         host::set_var(PMIX_MAP, None);
         host::set_var(PMI2_MAP, None);
-        if self.listener.is_none() {
-            let (listener, variable) = rendezvous::Listener::bind().ok().unzip();
-            host::set_var(rendezvous::VARIABLE, variable.as_deref());
-            self.listener = listener;
-        }
+        host::set_var(RANK_ZERO, None);
     }
 }

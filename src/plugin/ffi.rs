@@ -4,6 +4,7 @@
 mod call;
 pub(super) mod client;
 mod exports;
+pub(super) mod layout;
 pub(super) mod pmix;
 
 use std::ffi::{CStr, CString, c_char, c_long};

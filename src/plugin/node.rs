@@ -1,12 +1,14 @@
 //! On the node: from a step's request to each task's variables, CPUs and memory policy.
 
 mod advice;
+pub mod answer;
 mod locality;
-mod orders;
+mod placement;
 mod planner;
 mod pool;
 pub mod ranks;
+mod shared_file;
 pub mod snapshot;
 pub(super) mod step;
 pub(super) mod task;
-mod voice;
+mod warnings;

@@ -1,7 +1,7 @@
-//! A request that is not met gets one line a step, with the cause and the cure.
+//! A request that is not met gets one line, with the cause and the cure.
 
 use crate::cluster::{Setup, Task, cgroups_or_skip, column, plugin_line, plugin_lines};
-use crate::common::{Run, not_in_this_slurm};
+use crate::common::{Run, not_in_this_slurm, topobind};
 use crate::{IN_ORDER, ROCR, gpus, mi250x, plain_gres};
 
 #[track_caller]
@@ -29,47 +29,37 @@ fn remote_tasks_get_one_line_and_the_cure_in_it_works() {
 }
 
 #[test]
-fn many_nodes_give_one_line_even_if_the_first_has_nothing_to_say() {
+fn advice_comes_from_the_first_node_and_a_fault_from_each_node_that_has_it() {
     let cluster = mi250x().nodes(3).gres(&plain_gres(IN_ORDER)).start();
-    let remote = "srun --exclusive -N3 -n12 -c16 --gpus-per-task=1 --gpu-bind=topo true";
-    assert!(only_line(&cluster.sh(remote).exits(0)).contains("remote"));
-
-    // CPU 0 lies beside GPU 4, which only the first component has.
-    let part = |gpus| {
-        format!("-N1 -n1 -c64 --cpu-bind=map_cpu:0 --gpus={gpus} --gpu-bind=topo:gpus=1 true")
-    };
-    let het =
-        cluster.sh(&format!("srun -Q -w n1 {} : {} : {}", part(8), part(1), part(1))).exits(0);
-    assert!(!only_line(&het).contains("n1:"), "{}", het.stderr);
-
-    cluster.set_plugstack(&plugin_line("topology=@DIR@/absent.xml"));
-    assert!(only_line(&cluster.sh(remote).exits(0)).contains("not bound"));
-}
-
-#[test]
-fn where_srun_cannot_be_asked_each_node_reports_faults_and_only_the_first_advises() {
-    let cluster = mi250x().nodes(3).gres(&plain_gres(IN_ORDER)).start();
-    let step = "srun --exclusive -N3 -n12 -c16 --gpus-per-task=1";
-    // A plugin before ours takes srun's address away, which comes to the same as a firewall.
-    cluster.write(
-        "spoil.c",
-        r#"
-        #include <slurm/spank.h>
-        SPANK_PLUGIN(spoil, 1);
-        int slurm_spank_init(spank_t spank, int ac, char **av)
-        { spank_unsetenv(spank, "SLURM_TOPOBIND_SRUN"); return 0; }"#,
-    );
-    cluster.sh("cc -shared -fPIC -o spoil.so spoil.c").exits(0);
-    let lines = |keys| {
-        cluster.set_plugstack(&format!("required @DIR@/spoil.so\n{}", plugin_line(keys)));
-        let run = cluster.sh(&format!("{step} --gpu-bind=topo true")).exits(0);
+    let speakers = |step: &str, words: &str| {
+        let run = cluster.sh(&format!("srun -Q {step}")).exits(0);
+        assert!(plugin_lines(&run).iter().all(|line| line.contains(words)), "{}", run.stderr);
         let mut nodes: Vec<&str> =
             plugin_lines(&run).iter().map(|line| line.split(": ").nth(2).unwrap()).collect();
         nodes.sort_unstable();
         nodes.join(" ")
     };
-    assert_eq!(lines("topology=mi250x"), "n1");
-    assert_eq!(lines("topology=@DIR@/absent.xml"), "n1 n2 n3");
+    let step = "--exclusive -N3 -n12 -c16 --gpus-per-task=1 --gpu-bind=topo true";
+    assert_eq!(speakers(step, "remote"), "n1");
+
+    // CPU 0 lies beside GPU 4, which only the first component has. Each has a request of its own.
+    let part = |node, gpus| {
+        format!("-w {node} -n1 -c64 --cpu-bind=map_cpu:0 --gpus={gpus} --gpu-bind=topo:gpus=1 true")
+    };
+    assert_eq!(speakers(&format!("{} : {}", part("n1", 8), part("n2", 1)), "remote"), "n2");
+
+    let mut node = topobind(["topo", "--topology", "dgx-h100", "--json"]).exits(0).json();
+    for adapter in node["adapters"].as_array_mut().unwrap() {
+        adapter["ports"][0]["state"] = "down".into();
+    }
+    cluster.write("down.json", &node.to_string());
+    cluster.set_plugstack(&plugin_line("topology=@DIR@/down.json"));
+    let whole =
+        "--exclusive -N3 --ntasks-per-node=1 --gpus-per-node=8 --gpu-bind=topo:nic=near true";
+    assert_eq!(speakers(whole, "no adapter was chosen"), "n1 n2 n3");
+
+    cluster.set_plugstack(&plugin_line("topology=@DIR@/absent.xml"));
+    assert_eq!(speakers(step, "not bound"), "n1 n2 n3");
 }
 
 #[test]

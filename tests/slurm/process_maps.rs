@@ -20,7 +20,6 @@ const LAYOUTS: [&str; 8] = [
     "-N1 -n1",
     ARBITRARY,
 ];
-const TORCH: &str = "for=torch:cpus=keep:mem=keep";
 const BOUND: &str = "--gpus-per-node=8 --gpu-bind=topo";
 
 /// Compiles a program of this directory against a library that pkg-config knows.
@@ -128,28 +127,12 @@ fn with_a_network_topology_the_map_is_true_or_unset() {
         )
         .start();
     for mpi in ["none", "pmi2"] {
-        let tasks = cluster.srun(&format!("--mpi={mpi} -N3 -n6 {BOUND}:{TORCH}"));
+        let tasks = cluster.srun(&format!("--mpi={mpi} -N3 -n6 {BOUND}"));
         let is_in_order = real_nodes(&tasks).is_sorted();
         assert_eq!(is_in_order, cluster.release() < 2605, "{tasks:?}");
         for task in &tasks {
             assert_eq!(task.var(MAP).map(nodes_of), is_in_order.then(|| real_nodes(&tasks)));
-            assert_eq!(task.env["MASTER_ADDR"], tasks[0].env["SLURMD_NODENAME"]);
         }
-    }
-}
-
-#[test]
-fn all_ranks_learn_where_rank_0_runs_even_without_a_map() {
-    let cluster = mi250x().nodes(3).start();
-    let part = |node| format!("-w {node} -n2 --gpus=2 --gpu-bind=topo:{TORCH} ./probe");
-    for step in [
-        format!("-n4 -m arbitrary -w n3,n1,n2,n3 {BOUND}:{TORCH} ./probe"),
-        format!("{} : {}", part("n3"), part("n1")),
-    ] {
-        let tasks = cluster.tasks(&format!("srun -Q {step}"));
-        let found = ["MASTER_ADDR", "RANK", "WORLD_SIZE"].map(|name| column(&tasks, name));
-        assert_eq!(found, ["n3 n3 n3 n3", "0 1 2 3", "4 4 4 4"], "{step}");
-        assert!(tasks.iter().all(|task| task.env["MASTER_PORT"] == tasks[0].env["MASTER_PORT"]));
     }
 }
 

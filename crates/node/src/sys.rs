@@ -2,8 +2,9 @@
 
 pub mod cgroup;
 pub mod child;
-mod fork;
+pub mod fork;
 pub mod placement;
+pub mod privileges;
 #[cfg(feature = "cli")]
 pub mod process;
 pub mod stamp;

@@ -11,7 +11,8 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use cpus::Cpus;
-use topobind::gpu_bind::{self, Cores, Memory, Preset, Rank, Request, Step, TaskPlan};
+use topobind::assignment::{self, Assignment};
+use topobind::gpu_bind::{self, Cores, LOOPBACK, Memory, Preset, Rank, Request, Step};
 use topobind_node::slurm::hostlist;
 use topobind_node::sys::placement::{self, MemoryPolicy};
 use topobind_node::sys::store::{self, Store};
@@ -73,7 +74,8 @@ fn request(text: &str) -> Result<Request, Failure> {
     let mut request: Request = text.parse()?;
     // A policy that the process came with is the user's, as from --mem-bind, and wins over a preset.
     let has_policy = placement::memory_policy().is_ok_and(|policy| policy != MemoryPolicy::Default);
-    if has_policy && request.mem.is_none() && own_variable("TOPOBIND_GPUS").is_none() {
+    let is_users = has_policy && !assignment::leftovers::are_in(&own_variable);
+    if request.mem.is_none() && (is_users || own_variable("SLURM_MEM_BIND_TYPE").is_some()) {
         request.mem = Some(Memory::Keep);
     }
     let mut defaults = Request::default();
@@ -122,39 +124,27 @@ impl Placer<'_> {
         let step = step.job_tasks(size.unwrap_or(0).max(place.local_size));
         let step = step.environment(own_variable).rendezvous(address, port);
 
-        let mut plan = gpu_bind::plan(node, &self.request, &step)?;
+        let plan = gpu_bind::plan(node, &self.request, &step)?;
         plan.notes.iter().chain(&plan.advice).for_each(|note| warn_once(place, note));
-        plan.tasks[own].renumber(Rank(place.rank.unwrap_or(place.local_rank)));
-        let task = &plan.tasks[own];
-        self.set_variables(task, program);
-        let mut policy = task.memory_policy();
-        if task.cpus != cpus.own {
-            match placement::set_affinity(&task.cpus) {
-                Ok(()) if *place.launcher == SLURM => {
-                    program.envs(plan.slurm_cpu_variables(own_variable));
-                }
-                Ok(()) => {}
-                Err(error) => {
-                    warn(task, &format!("keeps its CPUs: {error}"));
-                    program.env_remove("TOPOBIND_CPUS").env_remove("TOPOBIND_NUMA");
-                    policy = None;
-                }
-            }
+        let rank = Rank(place.rank.unwrap_or(place.local_rank));
+        let mut assignment = Assignment::new(&plan, own, &own_variable);
+        assignment.renumber(rank);
+        if *place.launcher == SLURM {
+            assignment.variables.extend(assignment::slurm_cpu_variables(&plan, &own_variable));
         }
-        if let Some(policy) = policy
-            && let Err(error) = placement::set_memory_policy(&policy)
-        {
-            // Each rank has other NUMA nodes, so one cannot speak for all.
-            warn(
-                task,
-                &format!(
-                    "keeps its memory policy: the kernel refuses mem={}: {error}",
-                    task.memory
-                ),
-            );
+        self.fit_to_launcher(&mut assignment);
+        let applied = assignment.apply(&mut |name, value| {
+            match value {
+                Some(value) => program.env(name, value),
+                None => program.env_remove(name),
+            };
+        });
+        // Each rank has other CPUs and NUMA nodes, so one cannot speak for all.
+        if let Err(refusal) = applied {
+            log::warn!("{}: rank {rank} {refusal}", launcher::node_name());
         }
         if self.request.verbose {
-            log::info!("{}: {task}", launcher::node_name());
+            log::info!("{}: rank {rank}: {}", launcher::node_name(), plan.tasks[own].summary());
         }
         Ok(())
     }
@@ -199,23 +189,13 @@ impl Placer<'_> {
             None => {}
         }
         let count = self.place.local_size as usize;
+        // A wrapper may have moved this rank alone, so the plan goes by the masks that all know.
         let masks = match (&cpus.masks, &cpus.pool) {
-            (Some(masks), _) if self.request.moves_cpus() => masks.clone(),
-            (Some(masks), _) if masks[self.place.local_rank as usize] == cpus.own => masks.clone(),
-            (Some(masks), _) => {
-                // A wrapper has moved this rank, perhaps alone. Slurm's masks are what all know.
-                return step.tasks(self.ranks().into_iter().zip(masks.clone())).runs_on(&cpus.own);
-            }
-            (None, Some(pool)) if self.request.moves_cpus() => {
-                step = step.runs_on(&cpus.own);
-                vec![pool.clone(); count]
-            }
-            (None, _) => {
-                step = step.runs_on(&cpus.own);
-                vec![Default::default(); count]
-            }
+            (Some(masks), _) => masks.clone(),
+            (None, Some(pool)) if self.request.moves_cpus() => vec![pool.clone(); count],
+            (None, _) => vec![Default::default(); count],
         };
-        step.tasks(self.ranks().into_iter().zip(masks))
+        step.tasks(self.ranks().into_iter().zip(masks)).runs_on(&cpus.own)
     }
 
     /// The ranks of the node. Only Slurm lists them; elsewhere every node counts as the first.
@@ -243,10 +223,12 @@ impl Placer<'_> {
             let hosts = own_variable("SLURM_STEP_NODELIST").unwrap_or_default();
             let first = hostlist::expand(&hosts).ok().and_then(|hosts| hosts.into_iter().next());
             let ids = number("SLURM_JOB_ID").ok().zip(number("SLURM_STEP_ID").ok());
-            (first, ids.map(|(job, step)| gpu_bind::port_of_step(job, step)))
+            let address =
+                if *size == Some(*local_size) { Some(LOOPBACK.to_owned()) } else { first };
+            (address, ids.map(|(job, step)| gpu_bind::port_of_step(job, step)))
         } else if *size == Some(*local_size) {
             (
-                Some("127.0.0.1".to_owned()),
+                Some(LOOPBACK.to_owned()),
                 parent.as_ref().map(|parent| gpu_bind::port_of_step(parent.pid as u32, 0)),
             )
         } else {
@@ -254,28 +236,16 @@ impl Placer<'_> {
         }
     }
 
-    fn set_variables(&self, task: &TaskPlan, program: &mut Command) {
-        let under_torchrun = *self.place.launcher == TORCHRUN;
-        for name in gpu_bind::left_by_outer_step(&own_variable) {
-            // torchrun has set its own anew.
-            if !(under_torchrun && gpu_bind::TORCH_VARIABLES.contains(&name)) {
-                program.env_remove(name);
-            }
-        }
-        for (name, value) in &task.env {
-            match value {
-                Some(value) => program.env(name, value),
-                None => program.env_remove(name),
-            };
+    fn fit_to_launcher(&self, assignment: &mut Assignment) {
+        // torchrun has set its variables anew, so they are no leftovers of an outer placement.
+        if *self.place.launcher == TORCHRUN {
+            let is_torchruns = |name: &str| gpu_bind::TORCH_VARIABLES.contains(&name);
+            assignment.variables.retain(|name, value| value.is_some() || !is_torchruns(name));
         }
         if self.request.preset == Some(Preset::Torch) && self.place.size.is_none() {
             let name = self.place.launcher.name;
             warn_once(self.place, &format!("{name} gave no job size, so set WORLD_SIZE yourself"));
-            program.env_remove("WORLD_SIZE");
+            assignment.variables.insert("WORLD_SIZE".to_owned(), None);
         }
     }
-}
-
-fn warn(task: &TaskPlan, text: &str) {
-    log::warn!("{}: rank {} {text}", launcher::node_name(), task.rank);
 }

@@ -67,7 +67,9 @@ fn nodes(parsed: &Parsed, tasks: u32) -> Result<(Vec<String>, Vec<u32>), &'stati
         hosts.retain(|host| named.contains(host));
     }
     let wanted = parsed.get(c"nodes").and_then(|count| count.parse::<usize>().ok());
-    let leaves_choice = [c"exclude", c"relative", c"het-group"].iter().any(|it| parsed.is_set(it))
+    let leaves_choice = [c"exclude", c"relative"].iter().any(|it| parsed.is_set(it))
+        // srun reads this one in a pass of its own, and forgets that it was given.
+        || parsed.get(c"het-group").is_some()
         || named.is_some_and(|named| named.len() != hosts.len());
     if hosts.is_empty() || wanted != Some(hosts.len()) || leaves_choice {
         return Err("Slurm has yet to choose the step's nodes; name them with -w and -N");

@@ -104,6 +104,11 @@ impl Call {
         self.item(sys::S_JOB_ID)
     }
 
+    /// The job's user.
+    pub(crate) fn user(&self) -> Option<u32> {
+        self.item(sys::S_JOB_UID)
+    }
+
     /// The step's number, if `srun` started it.
     pub(crate) fn srun_step(&self) -> Option<u32> {
         self.item(sys::S_JOB_STEPID).filter(|step| *step < FIRST_SPECIAL_STEP)

@@ -38,8 +38,8 @@ pub(crate) fn set_argument(index: usize, word: &str) {
 
 /// Sets or unsets a variable of the client.
 pub(crate) fn set_var(name: &str, value: Option<&str>) {
-    // SAFETY: the client is parsing its options, as part of which it changes the environment too:
-    // it has started no thread that reads it.
+    // SAFETY: Slurm calls these hooks where the client changes its environment too, and expects
+    // plugins to. The C library never frees a value, so a thread that reads one keeps it.
     unsafe {
         match value {
             Some(value) => std::env::set_var(name, value),

@@ -1,11 +1,12 @@
 //! What to tell a user whose tasks keep Slurm's CPUs and are remote from their GPUs.
 
 use topobind_node::idset::IdSet;
+use topobind_node::topology::Topology;
 
-use crate::gpu_bind::{Plan, TaskPlan};
+use crate::gpu_bind::{self, Plan, Request, Step, TaskPlan};
 
 /// How many tasks have none of their GPUs near their CPUs.
-pub(super) fn remote_tasks(plan: &Plan) -> usize {
+fn remote_tasks(plan: &Plan) -> usize {
     let is_remote = |task: &&TaskPlan| task.remote_gpus.len() == task.gpus.len();
     plan.tasks.iter().filter(is_remote).count()
 }
@@ -28,5 +29,24 @@ pub(super) fn for_remote_tasks(plan: &Plan, held: &IdSet, total: usize) -> Optio
         )
     } else {
         format!("{state}: Slurm's CPUs for the tasks lie elsewhere; {move_cores}")
+    })
+}
+
+/// A site's default speaks only if it leaves more tasks remote than the GPUs' plain order would.
+pub(super) fn for_site_default(
+    node: &Topology,
+    request: &Request,
+    step: &Step,
+    plan: &Plan,
+) -> Option<String> {
+    let remote = remote_tasks(plan);
+    let is_worse = remote > 0
+        && gpu_bind::index_order(node, request, step).is_ok_and(|it| remote_tasks(&it) < remote);
+    is_worse.then(|| {
+        format!(
+            "the site's default binding leaves {remote} of {} tasks remote from their GPUs, to keep \
+             well-linked GPUs together; --gpu-bind=closest puts CPUs first",
+            plan.tasks.len()
+        )
     })
 }

@@ -7,8 +7,8 @@ use topobind_node::slurm::release::Release;
 use topobind_node::topology::visibility::own_variable;
 
 use crate::gpu_bind::Request;
-use crate::plugin::carrier::Component;
 use crate::plugin::ffi::{self, Call};
+use crate::plugin::request_variable::Component;
 use crate::pmix_map::{ProcessMap, parse_task_counts};
 
 /// Slurm cuts a longer variable, or refuses it.
@@ -25,7 +25,7 @@ pub const GRID_MAP: &str = "SLURM_TOPOBIND_LAYOUT";
 
 /// What a task knows for certain. Ranks and counts cover all het components.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct LocalRanks {
     /// The ranks of this node's tasks, by local rank.
     pub ranks: Vec<u32>,
     pub tasks: u32,
@@ -34,7 +34,7 @@ pub struct Place {
     pub het: bool,
 }
 
-impl Place {
+impl LocalRanks {
     /// `offset` is how many ranks the het components before this one have.
     pub fn of(call: &Call, offset: u32) -> Option<Self> {
         let ranks =
@@ -78,7 +78,7 @@ pub fn variable(map: &ProcessMap) -> Option<String> {
 
 /// What may tell the layout of the other nodes: text from the job's environment.
 #[derive(Clone, Debug, Default)]
-pub struct Clues {
+pub struct LayoutHints {
     pmix: Option<String>,
     pmi2: Option<String>,
     grid: Option<String>,
@@ -90,7 +90,7 @@ pub struct Clues {
     may_follow_network: bool,
 }
 
-impl Clues {
+impl LayoutHints {
     /// In slurmstepd, which also knows the release and the configuration.
     pub(crate) fn of_step(var: impl Fn(&str) -> Option<String>) -> Self {
         let has_network = || {
@@ -116,7 +116,7 @@ impl Clues {
     }
 
     /// How many ranks come before this het component's. `None` if the step does not use PMIx.
-    pub(crate) fn pmix_offset(&self, call: &Call, place: &Place) -> Option<u32> {
+    pub(crate) fn pmix_offset(&self, call: &Call, place: &LocalRanks) -> Option<u32> {
         let map = ProcessMap::parse_exact(self.pmix.as_deref()?, place.tasks).ok()??;
         if !place.het {
             return Some(0);
@@ -128,7 +128,7 @@ impl Clues {
     }
 
     /// The step's map, if it is certain.
-    pub fn map(&self, place: &Place) -> Option<ProcessMap> {
+    pub fn map(&self, place: &LocalRanks) -> Option<ProcessMap> {
         let counts = parse_task_counts(self.counts.as_deref()?).ok()?;
         let read =
             |text: &Option<String>| ProcessMap::parse_exact(text.as_deref()?, place.tasks).ok()?;
@@ -165,7 +165,7 @@ impl Clues {
 }
 
 /// Whether a map agrees with all that is certain.
-fn fits(map: &ProcessMap, counts: &[u32], place: &Place) -> bool {
+fn fits(map: &ProcessMap, counts: &[u32], place: &LocalRanks) -> bool {
     // In a het step the map counts the nodes in the order of their names, and Slurm by component.
     let node = if place.het {
         place.ranks.first().and_then(|rank| map.node_of(*rank))
@@ -184,11 +184,11 @@ mod tests {
     /// The map that node 0 of three, with ranks 0 and 1 of six, takes from these variables.
     fn map(variables: &[(&str, &str)]) -> Option<String> {
         let all = [&[("SLURM_STEP_TASKS_PER_NODE", "2(x3)")], variables].concat();
-        let clues = Clues::save(|name| {
+        let hints = LayoutHints::save(|name| {
             all.iter().find(|(known, _)| *known == name).map(|(_, value)| (*value).into())
         });
-        clues
-            .map(&Place { ranks: vec![0, 1], tasks: 6, node: 0, het: false })
+        hints
+            .map(&LocalRanks { ranks: vec![0, 1], tasks: 6, node: 0, het: false })
             .map(|map| map.to_string())
     }
 

@@ -12,16 +12,17 @@ use topobind_node::sys::store::Store;
 use topobind_node::topology::visibility::StepVariables;
 use topobind_node::weak_links;
 
-use super::orders::OrderFile;
-use super::ranks::{Clues, GRID_MAP, PMIX_MAP};
-use super::voice::Voice;
-use super::{planner, snapshot};
+use super::ranks::{GRID_MAP, LayoutHints, PMIX_MAP};
+use super::shared_file::SharedFile;
+use super::snapshot;
+use super::warnings::OncePerNode;
+use crate::assignment::leftovers;
 use crate::config::{Config, PmixMode};
 use crate::inventory::Inventory;
 use crate::plugin::binding::{Binding, Form};
-use crate::plugin::carrier::{self, Component};
 use crate::plugin::ffi::Call;
-use crate::plugin::{daemons, guard, leftovers, rendezvous};
+use crate::plugin::request_variable::{self, Component};
+use crate::plugin::{daemons, guard, request_variable::RANK_ZERO};
 
 /// The binding that Slurm applied to a task.
 pub(crate) const APPLIED_BINDING: &str = "SLURMD_TRES_BIND";
@@ -34,7 +35,8 @@ pub(crate) struct Saved {
     /// Why no task is placed, if that is known before the tasks are.
     pub obstacle: Option<Obstacle>,
     pub prepared: Option<Prepared>,
-    pub voice: Voice,
+    /// The address of rank 0's node, as `srun` sent it.
+    pub rank_zero: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +46,7 @@ pub(crate) enum Obstacle {
     Daemon,
     /// The step holds shards of GPUs, which Slurm deals out itself.
     Shards,
-    /// The carrier is missing or garbled.
+    /// The request's variable is missing or garbled.
     NoRequest,
     Fault(String),
 }
@@ -52,10 +54,11 @@ pub(crate) enum Obstacle {
 pub(crate) struct Prepared {
     pub node: Inventory,
     pub config: Config,
-    pub clues: Clues,
+    pub hints: LayoutHints,
     /// For the user, who cannot be reached before the tasks start.
-    pub warnings: Vec<String>,
-    pub orders: OrderFile,
+    pub config_problems: Vec<String>,
+    pub shared_file: SharedFile,
+    pub refusals: OncePerNode,
     /// Those of the tasks that have been forked.
     masks: Mutex<Vec<IdSet>>,
 }
@@ -82,9 +85,9 @@ pub(crate) fn prepare(call: &Call) {
     {
         call.set_var(APPLIED_BINDING, None);
     }
-    let carried = call.take_var(carrier::VARIABLE);
-    let srun = carried.as_ref().and_then(|_| call.take_var(rendezvous::VARIABLE));
-    let mut components = carried.and_then(|text| carrier::decode(&text)).unwrap_or_default();
+    let sent = call.take_var(request_variable::VARIABLE);
+    let rank_zero = call.take_var(RANK_ZERO);
+    let mut components = sent.and_then(|text| request_variable::decode(&text)).unwrap_or_default();
     if let Some(own) = components.iter().find(|component| is_this_job(call, component)) {
         components = vec![own.clone()];
     }
@@ -112,8 +115,7 @@ pub(crate) fn prepare(call: &Call) {
         call.set_var("SLURM_DISTRIBUTION", None);
     }
     if asks || variables.count() > 0 || prepared.is_some() {
-        let voice = Voice::new(srun, obstacle.is_none());
-        let _ = SAVED.set(Saved { variables, components, obstacle, prepared, voice });
+        let _ = SAVED.set(Saved { variables, components, obstacle, prepared, rank_zero });
     }
 }
 
@@ -139,18 +141,17 @@ fn is_this_job(call: &Call, component: &Component) -> bool {
 
 fn gather(call: &Call) -> Result<Prepared, String> {
     call.panic_if_planted("step");
-    let (config, problems) = call.config();
-    let mut warnings: Vec<String> =
-        problems.iter().map(|problem| format!("plugstack.conf: {problem}")).collect();
+    let (config, config_problems) = call.config();
     let mut node = snapshot::current(&config)?;
-    warnings.extend(node.fallback.take());
     weak_links::apply(&Store::new(&config.state), &mut node.topology, config.simulated());
     Ok(Prepared {
         node,
         config,
-        clues: Clues::of_step(|name| call.var(name)),
-        warnings,
-        orders: OrderFile::new().map_err(|error| format!("cannot share the plan: {error}"))?,
+        hints: LayoutHints::of_step(|name| call.var(name)),
+        config_problems,
+        refusals: OncePerNode::new(),
+        shared_file: SharedFile::new()
+            .map_err(|error| format!("cannot share the plan: {error}"))?,
         masks: Mutex::default(),
     })
 }
@@ -163,6 +164,6 @@ pub(crate) fn after_fork(call: &Call) {
     // An empty mask stands for one that is unknown.
     masks.push(placement::affinity(pid).unwrap_or_default());
     if call.local_tasks() == Some(masks.len() as u32) {
-        planner::run(call, saved, prepared, &masks, pid);
+        super::placement::run(call, saved, prepared, &masks, pid);
     }
 }

@@ -1,20 +1,20 @@
-//! In each task, as its user, just before its program starts: carries out its orders.
+//! In each task, as its user, just before its program starts: applies its assignment.
 //!
 //! This is the child of a threaded process: it takes no lock, starts nothing, and uses neither
 //! `log` nor `std::env`.
 
-use topobind_node::sys::placement;
 use topobind_node::topology::Vendor;
 
-use super::orders::Order;
-use super::ranks::{self, Place};
-use super::step::{self, APPLIED_BINDING, Obstacle, Saved};
-use super::{planner, voice};
-use crate::gpu_bind::View;
+use super::answer::{Answer, PlacedTask, Placement, Scope};
+use super::ranks::{self, LocalRanks};
+use super::step::{self, APPLIED_BINDING, Obstacle, Prepared, Saved};
+use super::warnings;
+use crate::assignment::leftovers;
+use crate::gpu_bind::{Rank, View};
 use crate::plugin::binding::{Binding, Form};
-use crate::plugin::carrier::{Component, Origin};
 use crate::plugin::ffi::{self, Call};
-use crate::plugin::{guard, leftovers};
+use crate::plugin::guard;
+use crate::plugin::request_variable::{Component, Origin};
 
 const NO_REQUEST: &str =
     "srun sent no request that this node can read; is topobind installed where srun runs?";
@@ -31,20 +31,20 @@ pub(crate) fn apply(call: &Call) {
     match (applied, component) {
         (Ok(Binding::PerTask(_) | Binding::Other), Some(_)) => {
             let text = "--gpu-topo needs --gpu-bind=none; the GPUs are as Slurm bound them";
-            return task.warn("unbound", text);
+            return task.warn(Scope::Step, text);
         }
         (Ok(Binding::Topo(_) | Binding::Lifted), _) | (Ok(_), Some(_)) => {}
         (Ok(_), None) => return,
-        (Err(error), _) => return task.give_up(&error.to_string()),
+        (Err(error), _) => return task.give_up(Scope::Step, &error.to_string()),
     }
     match (&saved.obstacle, at.filter(|_| component.is_some())) {
         (None, Some(at)) => {
-            if let Err(cause) = guard::catch(|| task.obey(at)).and_then(|result| result) {
-                task.give_up(&cause);
+            if let Err(cause) = guard::catch(|| task.follow_answer(at)).and_then(|result| result) {
+                task.give_up(Scope::Node, &cause);
             }
         }
-        (None | Some(Obstacle::NoRequest), _) => task.give_up(NO_REQUEST),
-        (Some(Obstacle::Fault(cause)), _) => task.give_up(cause),
+        (None | Some(Obstacle::NoRequest), _) => task.give_up(Scope::Step, NO_REQUEST),
+        (Some(Obstacle::Fault(cause)), _) => task.give_up(Scope::Node, cause),
         (Some(Obstacle::Daemon), _) => task.restore(),
         (Some(Obstacle::NoGpus), _) => task.explain_no_gpus(),
         (Some(Obstacle::Shards), _) => {
@@ -54,7 +54,7 @@ pub(crate) fn apply(call: &Call) {
             }
             let text = "not bound: the step holds shards, which stay as Slurm dealt them; ask for \
                         whole GPUs to have them placed";
-            task.warn("unbound", text);
+            task.warn(Scope::Step, text);
         }
     }
 }
@@ -77,92 +77,71 @@ impl Task<'_> {
     }
 
     /// Warns a user who asked for `topo`.
-    fn warn(&self, topic: &str, text: &str) {
+    fn warn(&self, scope: Scope, text: &str) {
         if self.origin() != Origin::Default {
-            self.saved.voice.warn(self.call, topic, text);
+            warnings::warn(self.call, scope, text);
         }
     }
 
-    /// Carries out the orders for the candidate component at this place.
-    fn obey(&self, component: usize) -> Result<(), String> {
-        let (call, voice) = (self.call, &self.saved.voice);
+    /// Does what slurmstepd has left for the candidate component at this place.
+    fn follow_answer(&self, component: usize) -> Result<(), String> {
+        let call = self.call;
         let prepared = self.saved.prepared.as_ref().ok_or("slurmstepd made no plan")?;
         let (tasks, local) =
             call.local_tasks().zip(call.local_rank()).ok_or("Slurm gave no ranks")?;
-        let [common, own] = planner::page_numbers(component, tasks, local).map(|page| {
-            prepared.orders.read(page).map_err(|error| format!("slurmstepd left no plan: {error}"))
-        });
-        let (common, own) = (common?, own?);
-        let rank = || call.var("SLURM_PROCID").unwrap_or_default();
-        let refused = |what: &str, error| {
-            if self.origin() != Origin::Default {
-                voice.warn_for_task(
-                    call,
-                    "refused",
-                    &format!("rank {} keeps {what}: {error}", rank()),
-                );
+        let answer = prepared.shared_file.read(component, tasks as usize, local as usize);
+        match answer.map_err(|error| format!("slurmstepd left no plan: {error}"))? {
+            Answer::Placed(placement) => self.place(prepared, placement)?,
+            Answer::Unbound(cause) => return Err(cause),
+            Answer::Unmet(cause) => {
+                warnings::print(call, "error: ", &cause);
+                ffi::fail_task();
             }
-        };
-
-        let mut has_its_cpus = true;
-        for order in own.orders().chain(common.orders()) {
-            match order {
-                Order::Cpus(cpus) => {
-                    if let Err(error) = placement::set_affinity(&cpus) {
-                        has_its_cpus = false;
-                        refused("Slurm's CPUs", error);
-                    }
-                }
-                Order::Memory(_) if !has_its_cpus => {}
-                Order::Memory(policy) => {
-                    if let Err(error) = placement::set_memory_policy(&policy) {
-                        refused("its memory policy, since the kernel refuses the new one", error);
-                    }
-                }
-                Order::Set(name, _) if !has_its_cpus && describes_cpus(name) => {}
-                // The plan of a het component counts its ranks from 0.
-                Order::Set("RANK", _) => call.set_var("RANK", Some(&rank())),
-                // Slurm clears 256 KiB to set a variable, which takes ten times as long as to read it.
-                Order::Set(name, value) if call.var(name).as_deref() == Some(value) => {}
-                Order::Set(name, value) => call.set_var(name, Some(value)),
-                Order::Unset(name) => call.set_var(name, None),
-                Order::FindRankZero(name) => match voice.find_rank_zero(call) {
-                    Some(host) => call.set_var(name, Some(&host)),
-                    None => self
-                        .warn("rank zero", &format!("cannot tell where rank 0 runs; set {name}")),
-                },
-                Order::Report(text) => {
-                    ffi::tell(&format!("{}: rank {}: {text}", voice::node_name(call), rank()));
-                }
-                Order::Warn(topic, text) => voice.warn(call, topic, text),
-                Order::Unbound(cause) => return Err(cause.to_owned()),
-                Order::Unmet(cause) => {
-                    ffi::tell(&format!("error: {}: {cause}", voice::node_name(call)));
-                    ffi::fail_task();
-                }
-                Order::StandAside => self.restore(),
-            }
-        }
-        call.panic_if_planted("task");
-        if call.component_tasks() != call.number("SLURM_STEP_NUM_TASKS") {
-            let place = rank_offset(call).and_then(|offset| Place::of(call, offset));
-            let map = place.and_then(|place| prepared.clues.map(&place));
-            call.set_var(leftovers::PROCESS_MAP, map.as_ref().and_then(ranks::variable).as_deref());
+            Answer::NotApplicable => self.restore(),
         }
         Ok(())
     }
 
-    fn give_up(&self, cause: &str) {
+    fn place(&self, prepared: &Prepared, mut placement: Placement) -> Result<(), String> {
+        let call = self.call;
+        let (task, rank) =
+            placement.tasks.pop().zip(call.number("SLURM_PROCID")).ok_or("Slurm gave no rank")?;
+        let PlacedTask { mut assignment, summary } = task;
+        assignment.variables.extend(placement.shared);
+        assignment.renumber(Rank(rank));
+        if let Err(refusal) = assignment.apply(&mut |name, value| call.set_var(name, value))
+            && self.origin() != Origin::Default
+        {
+            prepared.refusals.warn(call, &format!("rank {rank} {refusal}"));
+        }
+
+        // Slurm's `none` has garbled these.
+        for (name, value) in self.saved.variables.counts() {
+            call.set_var(name, value.as_deref());
+        }
+        let ranks = rank_offset(call).and_then(|offset| LocalRanks::of(call, offset));
+        let map = ranks.and_then(|ranks| prepared.hints.map(&ranks));
+        call.set_var(leftovers::PROCESS_MAP, map.as_ref().and_then(ranks::variable).as_deref());
+        call.panic_if_planted("task");
+
+        if let Some(summary) = summary {
+            warnings::print(call, "", &format!("rank {rank}: {summary}"));
+        }
+        placement.warnings.iter().for_each(|it| warnings::warn(call, it.scope, &it.text));
+        Ok(())
+    }
+
+    fn give_up(&self, scope: Scope, cause: &str) {
         self.restore();
         let cause = cause.lines().next().unwrap_or_default();
         if self.implied_count().is_some() {
             // Slurm's own pick may have been nearer, so here the default has made things worse.
             let text =
                 format!("the site's default binding failed, so GPUs are dealt in order: {cause}");
-            self.saved.voice.warn(self.call, "unbound", &text);
+            warnings::warn(self.call, scope, &text);
         } else {
             self.warn(
-                "unbound",
+                scope,
                 &format!("not bound, so each task has all of the step's GPUs: {cause}"),
             );
         }
@@ -175,7 +154,7 @@ impl Task<'_> {
         if replaced && self.call.local_tasks()? > 1 { request.gpus } else { None }
     }
 
-    /// Undoes what Slurm's `none`, or half of our orders, did to the variables.
+    /// Undoes what Slurm's `none`, or half of an assignment, did to the variables.
     fn restore(&self) {
         let (call, variables) = (self.call, &self.saved.variables);
         let count = variables.count();
@@ -207,11 +186,7 @@ impl Task<'_> {
         let job_has_gpus = || self.call.var("SLURM_JOB_GPUS").is_some();
         if self.component.is_some() && (self.origin() == Origin::Option || job_has_gpus()) {
             let text = "not bound: the step has no GPUs; ask for them, as with --gpus-per-node";
-            self.warn("unbound", text);
+            self.warn(Scope::Step, text);
         }
     }
-}
-
-fn describes_cpus(name: &str) -> bool {
-    name.starts_with("SLURM_CPU_BIND") || ["TOPOBIND_CPUS", "TOPOBIND_NUMA"].contains(&name)
 }

@@ -6,6 +6,8 @@
 
 use std::io;
 
+use serde::{Deserialize, Serialize};
+
 use crate::idset::IdSet;
 
 /// Enough for the 8,192 CPUs and 1,024 NUMA nodes that Linux can have.
@@ -23,7 +25,7 @@ const WEIGHTED_INTERLEAVE: i32 = 6;
 const MODE_FLAGS: i32 = 0b111 << 13;
 
 /// Where a process's new pages come from.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MemoryPolicy {
     /// The node of the CPU that first touches them.
     Default,

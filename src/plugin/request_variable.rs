@@ -6,6 +6,9 @@
 use crate::gpu_bind::Request;
 
 pub const VARIABLE: &str = "SLURM_TOPOBIND";
+/// Beside it, where a preset needs it: the address of rank 0's node. It is empty if `srun` could not
+/// tell, and has said so.
+pub(super) const RANK_ZERO: &str = "SLURM_TOPOBIND_RANK0";
 
 /// Slurm's limit on the components of a het job.
 const MOST_COMPONENTS: usize = 128;

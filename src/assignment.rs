@@ -1,0 +1,100 @@
+//! What a plan means for one process, as a plain value, and the one function that applies it. The
+//! plugin and `topobind exec` both place a task in this way.
+
+pub mod leftovers;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use topobind_node::idset::IdSet;
+use topobind_node::sys::placement::{self, MemoryPolicy};
+use topobind_node::topology::GpuIndex;
+
+use crate::gpu_bind::{Memory, Plan, Rank, TaskPlan};
+
+/// Variables to set, and with `None` to unset.
+pub type Variables = BTreeMap<String, Option<String>>;
+
+/// Slurm's account of the CPUs of a node's tasks.
+pub const SLURM_CPU_VARIABLES: [&str; 3] =
+    ["SLURM_CPU_BIND", "SLURM_CPU_BIND_TYPE", "SLURM_CPU_BIND_LIST"];
+/// Ours of the task's own.
+const CPU_VARIABLES: [&str; 2] = ["TOPOBIND_CPUS", "TOPOBIND_NUMA"];
+
+/// What one task gets.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub gpus: Vec<GpuIndex>,
+    /// `None` if it keeps the CPUs that it came with.
+    pub cpus: Option<IdSet>,
+    /// `None` if it keeps its memory policy.
+    pub memory: Option<MemoryPolicy>,
+    pub variables: Variables,
+}
+
+impl Assignment {
+    /// That of a plan's task, which starts with the variables `var`.
+    pub fn new(plan: &Plan, local_rank: usize, var: &dyn Fn(&str) -> Option<String>) -> Self {
+        let task = &plan.tasks[local_rank];
+        let stale = leftovers::of_placement(var).into_iter().map(|name| (name, None));
+        let record = (leftovers::RECORD, Some(leftovers::record(&task.env, var)));
+        let variables = stale.chain(task.env.clone()).chain([record]);
+        Self {
+            gpus: task.gpus.clone(),
+            cpus: plan.deals_cpus.then(|| task.cpus.clone()),
+            memory: memory_policy(task),
+            variables: variables.map(|(name, value)| (name.to_owned(), value)).collect(),
+        }
+    }
+
+    /// Gives the task its rank in the job, where the plan could only count within a part of it.
+    pub fn renumber(&mut self, rank: Rank) {
+        if let Some(Some(value)) = self.variables.get_mut("RANK") {
+            *value = rank.to_string();
+        }
+    }
+
+    /// Sets this process's CPUs and memory policy, and hands each variable to `set`. If the kernel
+    /// refuses a part, the rest holds, and the error says what the task keeps.
+    ///
+    /// It takes no lock and starts no thread, so it may run between `fork` and `exec`.
+    pub fn apply(&self, set: &mut dyn FnMut(&str, Option<&str>)) -> Result<(), String> {
+        let moved = self.cpus.as_ref().map_or(Ok(()), placement::set_affinity);
+        for (name, value) in &self.variables {
+            match moved {
+                Err(_) if SLURM_CPU_VARIABLES.contains(&name.as_str()) => {}
+                Err(_) if CPU_VARIABLES.contains(&name.as_str()) => set(name, None),
+                _ => set(name, value.as_deref()),
+            }
+        }
+        // The policy names the NUMA nodes of the new CPUs, so without them it would be remote.
+        moved.map_err(|error| format!("keeps its CPUs: {error}"))?;
+        let Some(policy) = &self.memory else { return Ok(()) };
+        placement::set_memory_policy(policy).map_err(|error| {
+            let key = if matches!(policy, MemoryPolicy::Bind(_)) { "bind" } else { "preferred" };
+            format!("keeps its memory policy: the kernel refuses mem={key}: {error}")
+        })
+    }
+}
+
+/// Under Slurm, the variables that replace its account of the CPUs once the plan has moved a task.
+/// They are the same for all tasks and grow with their number, so they are made once.
+pub fn slurm_cpu_variables(plan: &Plan, var: &dyn Fn(&str) -> Option<String>) -> Variables {
+    if !plan.moves_a_task {
+        return Variables::new();
+    }
+    let masks = Vec::from_iter(plan.tasks.iter().map(|task| task.cpus.to_mask())).join(",");
+    let verbosity = var("SLURM_CPU_BIND_VERBOSE").filter(|word| word == "verbose");
+    let whole = format!("{},mask_cpu:{masks}", verbosity.as_deref().unwrap_or("quiet"));
+    let values = [whole, "mask_cpu:".to_owned(), masks].map(Some);
+    SLURM_CPU_VARIABLES.map(str::to_owned).into_iter().zip(values).collect()
+}
+
+fn memory_policy(task: &TaskPlan) -> Option<MemoryPolicy> {
+    let nodes = task.memory_nodes.iter().copied().collect();
+    match task.memory {
+        Memory::Keep => None,
+        Memory::Preferred => Some(MemoryPolicy::Preferred(nodes)),
+        Memory::Bind => Some(MemoryPolicy::Bind(nodes)),
+    }
+}

@@ -1,0 +1,65 @@
+//! Where rank 0 will run, which `for=torch` needs on every node before any task has started.
+//!
+//! No node can tell: an arbitrary layout, a het step and, from Slurm 26.05, the order of the switches
+//! all move rank 0 away from the first node. So `srun` asks the controller once for the step's
+//! layout, and sends the address to the nodes.
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use topobind_node::topology::visibility::own_variable;
+
+use crate::plugin::ffi::client::{self as host, Parsed};
+use crate::plugin::ffi::{Call, layout};
+use crate::plugin::guard;
+use crate::plugin::request_variable::{Component, RANK_ZERO};
+
+/// The controller has just made the step, so it is up. This is twice its usual `MessageTimeout`.
+const DEADLINE: Duration = Duration::from_secs(20);
+const MASTER_ADDR: &str = "MASTER_ADDR";
+
+/// Whether the tasks of the component just parsed get an address of the user's own.
+pub(super) fn is_given(parsed: Option<&Parsed>) -> bool {
+    let is_set = own_variable(MASTER_ADDR).is_some_and(|address| !address.trim().is_empty());
+    let export = parsed.and_then(|parsed| parsed.get(c"export")).unwrap_or("ALL".to_owned());
+    export.split(',').any(|item| match item.split_once('=') {
+        Some((name, address)) => name == MASTER_ADDR && !address.is_empty(),
+        None => is_set && (item == MASTER_ADDR || item.eq_ignore_ascii_case("ALL")),
+    })
+}
+
+/// `srun` copies the environment of all het components but one before it launches any. A variable
+/// that `--export` names is read at the launch itself, and so reaches them all.
+pub(super) fn export_late(parsed: &Parsed) {
+    let export = parsed.get(c"export").unwrap_or("ALL".to_owned());
+    parsed.set(c"export", &format!("{RANK_ZERO},{export}"));
+}
+
+/// Sends the address to the nodes, or says why there is none.
+pub(super) fn send(call: &Call, components: &[Component]) {
+    let address = find(call, components).unwrap_or_else(|cause| {
+        log::warn!("cannot tell where rank 0 runs, so set {MASTER_ADDR} yourself: {cause}");
+        String::new()
+    });
+    host::set_var(RANK_ZERO, Some(&address));
+}
+
+fn find(call: &Call, components: &[Component]) -> Result<String, String> {
+    let (job, step) = call.job_id().zip(call.srun_step()).ok_or("the step has no number")?;
+    // The call may be about any component. In a het job each is a job of its own.
+    let job_of = |component: &Component| {
+        let name = |kind| format!("SLURM_JOB_ID_{kind}_GROUP_{}", component.group);
+        ["HET", "PACK"].into_iter().find_map(|kind| own_variable(&name(kind))?.parse::<u32>().ok())
+    };
+    let first = components.iter().min_by_key(|component| component.group);
+    let (job, component) = match first.and_then(job_of) {
+        _ if components.len() == 1 => (job, None),
+        Some(leader) if components.iter().any(|it| job_of(it) == Some(job)) => (leader, None),
+        _ => (job, Some(0)),
+    };
+
+    let (sender, receiver) = mpsc::channel();
+    let ask = move || sender.send(guard::catch(|| layout::rank_zero_address(job, step, component)));
+    std::thread::Builder::new().spawn(ask).map_err(|error| error.to_string())?;
+    receiver.recv_timeout(DEADLINE).map_err(|_| "Slurm's controller did not answer in time")??
+}

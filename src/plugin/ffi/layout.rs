@@ -1,0 +1,86 @@
+//! A step's layout, from Slurm's controller.
+//!
+//! The call is public, but its structures differ between releases, so only known ones are asked.
+
+use std::ffi::{c_char, c_void};
+
+use topobind_node::slurm::hostlist;
+use topobind_node::slurm::release::Release;
+
+use super::{c_string, host_symbol, text};
+
+const NO_VAL: u32 = 0xffff_fffe;
+
+/// `slurm_step_id_t`.
+#[repr(C)]
+struct StepId {
+    /// Only from 24.11 on. With 0, the job goes by its number.
+    sluid: u64,
+    job: u32,
+    component: u32,
+    step: u32,
+}
+
+/// The end of `slurm_step_layout_t`, which no release has changed.
+#[repr(C)]
+struct Layout {
+    node_count: u32,
+    node_list: *const c_char,
+    plane_size: u16,
+    protocol: u16,
+    task_counts: *const u16,
+    task_count: u32,
+    distribution: u32,
+    ranks: *const *const u32,
+}
+
+/// How many pointer-sized fields come before a [`Layout`].
+fn leading_words(release: Release) -> usize {
+    match (release.year, release.month) {
+        (..=22, _) | (23, 2) => 1,
+        (23 | 24, _) => 5,
+        _ => 4,
+    }
+}
+
+/// The address by which Slurm reaches the node of a step's task 0. `component` is for a het step
+/// within one job. It blocks for as long as the controller takes.
+pub(crate) fn rank_zero_address(
+    job: u32,
+    step: u32,
+    component: Option<u32>,
+) -> Result<String, String> {
+    type Get = unsafe extern "C" fn(*const c_void) -> *const usize;
+    let release = super::release().ok_or("this release of Slurm is unknown")?;
+    // SAFETY: it takes a pointer to a step's id and returns one to a layout, in every release.
+    let get = unsafe { host_symbol::<Get>(c"slurm_job_step_layout_get") };
+    let get = get.ok_or("this build of Slurm cannot be asked for a step's layout")?;
+    let id = StepId { sluid: 0, job, component: component.unwrap_or(NO_VAL), step };
+    let has_sluid = release >= Release { year: 24, month: 11 };
+    let skipped = if has_sluid { 0 } else { std::mem::offset_of!(StepId, job) };
+
+    // SAFETY: the id and the layout are read as this release declares them. Each node has a count,
+    // and as many ranks. The layout is left to the end of the process.
+    let (nodes, first) = unsafe {
+        let start = get((&raw const id).byte_add(skipped).cast());
+        if start.is_null() {
+            return Err("Slurm's controller gave no layout of the step".to_owned());
+        }
+        let layout = &*start.add(leading_words(release)).cast::<Layout>();
+        let has_rank_zero = |node: &usize| {
+            (0..usize::from(*layout.task_counts.add(*node)))
+                .any(|task| *(*layout.ranks.add(*node)).add(task) == 0)
+        };
+        (text(layout.node_list), (0..layout.node_count as usize).find(has_rank_zero))
+    };
+    let nodes = hostlist::expand(&nodes.unwrap_or_default()).unwrap_or_default();
+    let node = first.and_then(|first| nodes.get(first)).ok_or("the step's layout has no rank 0")?;
+    Ok(address(node).unwrap_or_else(|| node.clone()))
+}
+
+/// A node's `NodeAddr`. The function is exported, but is no public interface.
+fn address(node: &str) -> Option<String> {
+    type Get = unsafe extern "C" fn(*const c_char) -> *const c_char;
+    // SAFETY: in every known release it takes a name, and returns a copy of the address or null.
+    unsafe { text(host_symbol::<Get>(c"slurm_conf_get_address")?(c_string(node).as_ptr())) }
+}
