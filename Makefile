@@ -5,10 +5,8 @@ CARGO_TARGET_DIR ?= target
 SUITES ?= trixie forky
 FUZZ_SECONDS ?= 180
 BENCH ?= *
-RELEASE := 9df79d3
 
 BUILT := $(abspath $(CARGO_TARGET_DIR))/dist
-RELEASED := $(abspath $(CARGO_TARGET_DIR))/$(RELEASE)
 PACKAGES := $(abspath $(CARGO_TARGET_DIR))/packages
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src crates/node crates/gpu crates/counters kernels -type f)
@@ -69,15 +67,9 @@ check-aarch64:
 deny:
 	scripts/tool cargo-deny cargo deny --locked check licenses bans
 
-bench: all $(RELEASED)/libtopobind.so
+bench: all
 	@scripts/install-packages bench
-	TOPOBIND_BUILT=$(BUILT) TOPOBIND_RELEASED=$(RELEASED) cargo bench --locked --quiet --bench '$(BENCH)'
-
-# The plugin of the last release, from this repository's history, as the benchmarks' peer.
-$(RELEASED)/libtopobind.so:
-	mkdir -p $(RELEASED)/source
-	git archive $(RELEASE) | tar -x -C $(RELEASED)/source
-	$(MAKE) -C $(RELEASED)/source CARGO_TARGET_DIR=$(RELEASED)/build BUILT=$(RELEASED) $@
+	cargo bench --locked --quiet --bench '$(BENCH)'
 
 fuzz:
 	@scripts/install-packages fuzz
