@@ -55,8 +55,8 @@ ssize_t write(int fd, const void *buf, size_t n)
 		_exit(0);
 	if (strcmp(what, "wait") == 0)
 		await_release();
-	for (volatile unsigned turns = 0; strcmp(what, "loop") == 0;)
-		turns++;
+	while (strcmp(what, "loop") == 0)
+		getppid();
 	while (strcmp(what, "flood") == 0)
 		put(fd, buf, n);
 	const char *found = strcmp(what, "replace") == 0 ? memmem(buf, n, old, strlen(old)) : NULL;
