@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
-use std::mem::offset_of;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -10,7 +9,6 @@ use std::{env, fs};
 use tempfile::TempDir;
 use topobind_gpu::driver::gpu::Flavor;
 use topobind_gpu::driver::gpu::api::{CONSTANTS, Declaration, declarations};
-use topobind_gpu::driver::nvml::api as nvml;
 
 use crate::common::{self, Run};
 use crate::{sdk, sweep};
@@ -23,26 +21,17 @@ fn passed_like(rust: &str) -> String {
     let class =
         |class, size| format!("__builtin_classify_type((T)0) == {class} && sizeof(T) == {size}");
     let pointer_to = |size| format!("{} && sizeof(*(T)0) == {size}", class(5, 8));
-    // `type_name` spells out paths and aliases.
-    let rust = rust.replace("core::ffi::", "").replace("topobind_gpu::driver::nvml::api::", "");
+
     match rust.replace(' ', "").as_str() {
-        "c_int" | "c_uint" | "i32" | "u32" => class(1, 4),
+        "c_int" | "c_uint" => class(1, 4),
         "usize" => class(1, 8),
-        "Handle" | "*constc_void" | "*mutc_void" => class(5, 8),
+        "Handle" | "*constc_void" => class(5, 8),
         "Address" => format!("({}) || ({})", class(5, 8), class(1, 8)),
-        "*mutc_char" | "*constc_char" | "*muti8" | "*consti8" | "*mutu8" | "*constu8" => {
-            pointer_to(1)
-        }
-        "*mutc_int" | "*muti32" | "*mutu32" => {
-            pointer_to(4) + " && __builtin_classify_type(*(T)0) == 1"
-        }
+        "*mutc_char" | "*constc_char" => pointer_to(1),
+        "*mutc_int" => pointer_to(4) + " && __builtin_classify_type(*(T)0) == 1",
         "*mutf32" => pointer_to(4) + " && __builtin_classify_type(*(T)0) == 8",
-        "*mutusize" | "*mutu64" | "*mutAddress" | "*mutHandle" | "*mut*mutc_void" => pointer_to(8),
+        "*mutusize" | "*mutAddress" | "*mutHandle" | "*mut*mutc_void" => pointer_to(8),
         "*mut[u8;16]" => pointer_to(16),
-        "*mutPciInfo" => pointer_to(size_of::<nvml::PciInfo>()),
-        "*mutProcessInfo" => pointer_to(size_of::<nvml::ProcessInfo>()),
-        "*mutFabricInfo" => pointer_to(size_of::<nvml::FabricInfo>()),
-        "*mutFieldValue" => pointer_to(size_of::<nvml::FieldValue>()),
         other => panic!("no rule for {other}"),
     }
 }
@@ -77,8 +66,8 @@ impl Assertions {
     /// A header may rename a function to its next version, while the library exports both.
     fn function(&mut self, name: &str, parameters: &[&str]) {
         let declared = |name: &str| self.prototypes.split_once(&format!(" {name} ("));
-        let pointer = || self.prototypes.split_once(&format!(" *{name} ("));
-        let found = declared(name).or_else(pointer).or_else(|| declared(&format!("{name}_v2")));
+
+        let found = declared(name).or_else(|| declared(&format!("{name}_v2")));
         let list = found.unwrap_or_else(|| panic!("no {name}")).1.split_once(");").unwrap().0;
         let types: Vec<String> =
             list.split(", ").filter(|it| *it != "void").map(str::to_owned).collect();
@@ -158,43 +147,11 @@ fn our_cuda_declarations_are_those_of_cuda_12_and_13() {
     }
 }
 
-/// Each field of NVML's structures that we read or write: its type and name in C, and our offset.
-const NVML_FIELDS: &[(&str, usize)] = &[
-    ("nvmlPciInfo_t, pciDeviceId", offset_of!(nvml::PciInfo, ids)),
-    ("nvmlPciInfo_t, busId", offset_of!(nvml::PciInfo, bus_id)),
-    ("nvmlGpuFabricInfo_t, status", offset_of!(nvml::FabricInfo, status)),
-    ("nvmlGpuFabricInfo_t, state", offset_of!(nvml::FabricInfo, state)),
-    ("nvmlProcessInfo_t, pid", offset_of!(nvml::ProcessInfo, pid)),
-    ("nvmlFieldValue_t, fieldId", offset_of!(nvml::FieldValue, field)),
-    ("nvmlFieldValue_t, scopeId", offset_of!(nvml::FieldValue, scope)),
-    ("nvmlFieldValue_t, valueType", offset_of!(nvml::FieldValue, value_type)),
-    ("nvmlFieldValue_t, nvmlReturn", offset_of!(nvml::FieldValue, status)),
-    ("nvmlFieldValue_t, value", offset_of!(nvml::FieldValue, value)),
-];
-
 #[test]
-fn our_nvml_declarations_and_the_stand_ins_are_those_of_cuda_12_and_13() {
+fn the_nvml_stand_in_has_the_declarations_of_cuda_12_and_13() {
     for toolkit in toolkits() {
         let header = toolkit.join("targets/x86_64-linux/include/nvml.h");
-        // The header declares the calls of older drivers only on request.
-        let older = TempDir::new().unwrap();
-        let wrapper = older.path().join("older.h");
-        let text =
-            format!("#define NVML_NO_UNVERSIONED_FUNC_DEFS\n#include \"{}\"\n", header.display());
-        fs::write(&wrapper, text).unwrap();
-        let mut c = Assertions::about(&wrapper);
-        for (name, rust) in nvml::declarations() {
-            let list = rust.split_once("fn(").unwrap().1.split_once(')').unwrap().0;
-            c.function(name, &list.split_terminator(", ").collect::<Vec<_>>());
-        }
-        for (value, name) in nvml::CONSTANTS {
-            c.holds(&format!("{name} == {value}"), name);
-        }
-        for (field, offset) in NVML_FIELDS {
-            c.holds(&format!("__builtin_offsetof({field}) == {offset}"), field);
-        }
-        c.compile().exits(0);
-        assert_exports(&toolkit, "libnvidia-ml.so", nvml::declarations().iter().map(|it| it.0));
+        let directory = TempDir::new().unwrap();
         let flags = [
             "-fsyntax-only",
             "-Wno-enum-conversion",
@@ -202,7 +159,11 @@ fn our_nvml_declarations_and_the_stand_ins_are_those_of_cuda_12_and_13() {
             "-include",
             header.to_str().unwrap(),
         ];
-        common::compile("crates/testkit/stand-ins/nvml.c", &older.path().join("unused"), &flags);
+        common::compile(
+            "crates/testkit/stand-ins/nvml.c",
+            &directory.path().join("unused"),
+            &flags,
+        );
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! Any call can block for as long as the driver is stuck, so callers hold a deadline.
 
-pub mod api;
+mod api;
 mod device;
 mod health;
 mod links;
@@ -11,10 +11,10 @@ use std::ffi::{CStr, CString};
 use std::ptr;
 use std::sync::OnceLock;
 
-use api::{Api, Function, Status};
+use api::{Function, NvmlLib, Status, function};
 pub use device::{Device, Instance, PcieLink};
 pub use health::{ComputeMode, Ecc, Fabric, Repairs};
-use libloading::Library;
+
 pub use links::{FarEnd, NvLinks};
 use topobind_node::topology::Vendor;
 
@@ -49,7 +49,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// The library, initialized.
 pub struct Nvml {
-    api: Api,
+    library: NvmlLib,
 }
 
 impl Nvml {
@@ -62,26 +62,30 @@ impl Nvml {
 
     fn start() -> Result<Self> {
         // SAFETY: loading runs the library's initializers; NVML's have no demands on the caller.
-        let library = unsafe { Library::new(LIBRARY) }.map_err(|error| {
-            let cause = std::error::Error::source(&error)
-                .map_or_else(|| error.to_string(), ToString::to_string);
-            Error { status: api::LIBRARY_NOT_FOUND, message: format!("cannot load NVML: {cause}") }
+        // A library of this name has the functions of nvml.h.
+        let library = unsafe { NvmlLib::new(LIBRARY) }.map_err(|cause| Error {
+            status: api::LIBRARY_NOT_FOUND,
+            message: format!("cannot load NVML: {cause}"),
         })?;
-        // SAFETY: a library of this name is NVML.
-        let nvml = Self { api: unsafe { Api::of(Box::leak(Box::new(library))) } };
+
+        let nvml = Self { library };
         // SAFETY: it takes no arguments.
-        nvml.call(nvml.api.init, |init| unsafe { init() })?;
+        nvml.call(function!(nvml, nvmlInit_v2), |init| unsafe { init() })?;
         Ok(nvml)
     }
 
     /// Every GPU that the library counts, in its own order, or why it cannot be opened.
     pub fn devices(&self) -> Result<Vec<Result<Device<'_>>>> {
         // SAFETY: the pointer is to an unsigned int.
-        let count = self.get(self.api.count, 0, |count, out| unsafe { count(out) })?;
+        let count = self
+            .get(function!(self, nvmlDeviceGetCount_v2), 0, |count, out| unsafe { count(out) })?;
         let open = |index| {
             // SAFETY: the pointer is to a handle.
-            let handle = self
-                .get(self.api.by_index, ptr::null_mut(), |open, out| unsafe { open(index, out) });
+            let handle = self.get(
+                function!(self, nvmlDeviceGetHandleByIndex_v2),
+                ptr::null_mut(),
+                |open, out| unsafe { open(index, out) },
+            );
             Ok(Device::new(self, handle?))
         };
         Ok((0..count).map(open).collect())
@@ -91,9 +95,11 @@ impl Nvml {
     pub fn device_at(&self, pci: &str) -> Result<Device<'_>> {
         let address = CString::new(pci).unwrap_or_default();
         // SAFETY: the address is a C string, and the pointer is to a handle.
-        let handle = self.get(self.api.by_address, ptr::null_mut(), |open, out| unsafe {
-            open(address.as_ptr(), out)
-        });
+        let handle = self.get(
+            function!(self, nvmlDeviceGetHandleByPciBusId_v2),
+            ptr::null_mut(),
+            |open, out| unsafe { open(address.as_ptr(), out) },
+        );
         Ok(Device::new(self, handle?))
     }
 
@@ -117,7 +123,8 @@ impl Nvml {
 
     fn error(&self, function: &str, status: Status) -> Error {
         // SAFETY: it takes any value, also before the library is started.
-        let text = self.api.error_string.pointer.map(|describe| unsafe { describe(status) });
+        let text =
+            function!(self, nvmlErrorString).pointer.map(|describe| unsafe { describe(status) });
         let cause = match text.filter(|text| !text.is_null()) {
             // SAFETY: it returns a static C string.
             Some(text) => unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned(),

@@ -1,11 +1,11 @@
 //! Which GPU a device is, and where it sits.
 
-use std::ffi::{c_int, c_uint, c_ulong};
+use std::ffi::{c_char, c_int, c_uint, c_ulong};
 use std::ptr;
 
 use topobind_node::idset::IdSet;
 
-use super::api::{self, FieldValue, Getter, Handle, IndexedGetter, PciInfo};
+use super::api::{self, FieldValue, Getter, Handle, IndexedGetter, PciInfo, Zeroable, function};
 use super::{Nvml, Result};
 
 /// Words of a mask with room for Linux's 8,192 CPUs.
@@ -32,8 +32,11 @@ pub struct Instance {
     pub uuid: String,
 }
 
-pub(super) fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
+pub(super) fn text(buffer: &[c_char]) -> String {
+    let bytes = Vec::from_iter(
+        buffer.iter().map(|byte| byte.to_ne_bytes()[0]).take_while(|byte| *byte != 0),
+    );
+    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 fn members(mask: &[c_ulong]) -> IdSet {
@@ -46,18 +49,18 @@ impl<'a> Device<'a> {
         Self { nvml, handle }
     }
 
-    pub(super) fn value<T: Default>(&self, getter: Getter<T>) -> Result<T> {
+    pub(super) fn value<T: Zeroable>(&self, getter: Getter<T>) -> Result<T> {
         // SAFETY: the handle is the library's, and the getter writes one `T`.
-        self.nvml.get(getter, T::default(), |get, out| unsafe { get(self.handle, out) })
+        self.nvml.get(getter, T::zeroed(), |get, out| unsafe { get(self.handle, out) })
     }
 
-    pub(super) fn of_link<T: Default>(&self, getter: IndexedGetter<T>, link: u32) -> Result<T> {
+    pub(super) fn of_link<T: Zeroable>(&self, getter: IndexedGetter<T>, link: u32) -> Result<T> {
         // SAFETY: as above. The library checks the link's number.
-        self.nvml.get(getter, T::default(), |get, out| unsafe { get(self.handle, link, out) })
+        self.nvml.get(getter, T::zeroed(), |get, out| unsafe { get(self.handle, link, out) })
     }
 
-    fn two<T: Default>(&self, getter: api::PairGetter<T>) -> Result<(T, T)> {
-        let blank = (T::default(), T::default());
+    fn two<T: Zeroable>(&self, getter: api::PairGetter<T>) -> Result<(T, T)> {
+        let blank = (T::zeroed(), T::zeroed());
         // SAFETY: the getter writes one `T` to each.
         self.nvml.get(getter, blank, |get, out| unsafe { get(self.handle, &mut out.0, &mut out.1) })
     }
@@ -68,78 +71,89 @@ impl<'a> Device<'a> {
     }
 
     fn string(&self, getter: api::TextGetter) -> Result<String> {
-        let bytes = self.nvml.get(getter, [0u8; api::TEXT_BYTES as usize], |get, out| {
+        let bytes = self.nvml.get(getter, [0; api::TEXT_BYTES as usize], |get, out| {
             // SAFETY: the length is the buffer's.
-            unsafe { get(self.handle, out.as_mut_ptr().cast(), out.len() as c_uint) }
+            unsafe { get(self.handle, out.as_mut_ptr(), out.len() as c_uint) }
         });
         Ok(text(&bytes?))
     }
 
     /// Its PCI address, as in `00000000:C1:00.0`, and its PCI device id.
     pub fn pci(&self) -> Result<(String, u32)> {
-        let info: PciInfo = self.value(self.nvml.api.pci)?;
-        Ok((text(&info.bus_id), info.ids >> 16))
+        let info: PciInfo = self.value(function!(self.nvml, nvmlDeviceGetPciInfo_v3))?;
+        Ok((text(&info.busId), info.pciDeviceId >> 16))
     }
 
     pub fn uuid(&self) -> Result<String> {
-        self.string(self.nvml.api.uuid)
+        self.string(function!(self.nvml, nvmlDeviceGetUUID))
     }
 
     pub fn name(&self) -> Result<String> {
-        self.string(self.nvml.api.name)
+        self.string(function!(self.nvml, nvmlDeviceGetName))
     }
 
     /// The N of `/dev/nvidiaN`.
     pub fn minor(&self) -> Result<u32> {
-        self.value(self.nvml.api.minor)
+        self.value(function!(self.nvml, nvmlDeviceGetMinorNumber))
     }
 
     /// Its compute capability: major and minor.
     pub fn capability(&self) -> Result<(i32, i32)> {
-        self.two(self.nvml.api.capability)
+        self.two(function!(self.nvml, nvmlDeviceGetCudaComputeCapability))
     }
 
     /// The CPUs near it. The library leaves out those that this process may not use.
     pub fn cpus(&self) -> Result<IdSet> {
-        let mask =
-            self.nvml.get(self.nvml.api.cpu_affinity, [0; MASK_WORDS as usize], |get, out| {
+        let mask = self.nvml.get(
+            function!(self.nvml, nvmlDeviceGetCpuAffinity),
+            [0; MASK_WORDS as usize],
+            |get, out| {
                 // SAFETY: the buffer has that many words.
                 unsafe { get(self.handle, MASK_WORDS, out.as_mut_ptr()) }
-            });
+            },
+        );
         Ok(members(&mask?))
     }
 
     /// The NUMA nodes near it.
     pub fn numa_nodes(&self) -> Result<IdSet> {
-        let mask =
-            self.nvml.get(self.nvml.api.memory_affinity, [0; MASK_WORDS as usize], |get, out| {
+        let mask = self.nvml.get(
+            function!(self.nvml, nvmlDeviceGetMemoryAffinity),
+            [0; MASK_WORDS as usize],
+            |get, out| {
                 // SAFETY: the buffer has that many words.
                 unsafe { get(self.handle, MASK_WORDS, out.as_mut_ptr(), api::SCOPE_NODE) }
-            });
+            },
+        );
         Ok(members(&mask?))
     }
 
     /// What its PCIe path to another GPU crosses, from 0 (one board) by tens to 50 (NUMA nodes).
     pub(crate) fn pcie_distance(&self, other: &Self) -> Result<u32> {
         // SAFETY: both handles are the library's, and the pointer is to an enum.
-        self.nvml.get(self.nvml.api.common_ancestor, 0, |get, out| unsafe {
-            get(self.handle, other.handle, out)
-        })
+        self.nvml.get(
+            function!(self.nvml, nvmlDeviceGetTopologyCommonAncestor),
+            0,
+            |get, out| unsafe { get(self.handle, other.handle, out) },
+        )
     }
 
     /// Fields, each by its id and scope, in one call. One that the GPU or the driver lacks is `None`.
     pub(super) fn fields(&self, asked: &[(u32, u32)]) -> Result<Vec<Option<u64>>> {
-        let query = |&(field, scope)| FieldValue { field, scope, ..FieldValue::default() };
+        let query =
+            |&(field, scope)| FieldValue { fieldId: field, scopeId: scope, ..FieldValue::zeroed() };
         let queries: Vec<FieldValue> = asked.iter().map(query).collect();
         // SAFETY: the count is that of the field values.
-        let answers = self.nvml.get(self.nvml.api.fields, queries, |get, out| unsafe {
-            get(self.handle, out.len() as c_int, out.as_mut_ptr())
-        });
-        let value = |answer: FieldValue| {
-            let [a, b, c, d, ..] = answer.value.to_ne_bytes();
-            match (answer.status, answer.value_type) {
-                (api::SUCCESS, api::VALUE_INT) => Some(u32::from_ne_bytes([a, b, c, d]).into()),
-                (api::SUCCESS, api::VALUE_LONG | api::VALUE_LONG_LONG) => Some(answer.value),
+        let answers = self.nvml.get(
+            function!(self.nvml, nvmlDeviceGetFieldValues),
+            queries,
+            |get, out| unsafe { get(self.handle, out.len() as c_int, out.as_mut_ptr()) },
+        );
+        // SAFETY: the union was zeroed, and any bits are a number.
+        let value = |answer: FieldValue| unsafe {
+            match (answer.nvmlReturn, answer.valueType) {
+                (api::SUCCESS, api::VALUE_INT) => Some(answer.value.uiVal.into()),
+                (api::SUCCESS, api::VALUE_LONG | api::VALUE_LONG_LONG) => Some(answer.value.ullVal),
                 _ => None,
             }
         };
@@ -151,25 +165,27 @@ impl<'a> Device<'a> {
 
     /// Its MIG instances that this process may see, or `None` if it is not in MIG mode.
     pub fn instances(&self) -> Result<Option<Vec<Instance>>> {
-        match self.two(self.nvml.api.mig_mode) {
+        match self.two(function!(self.nvml, nvmlDeviceGetMigMode)) {
             Ok((api::MIG_ENABLED, _pending)) => {}
             Err(error) if !error.is_unsupported() => return Err(error),
             _ => return Ok(None),
         }
         let mut instances = Vec::new();
-        for slot in 0..self.value(self.nvml.api.mig_slots)? {
+        for slot in 0..self.value(function!(self.nvml, nvmlDeviceGetMaxMigDeviceCount))? {
             // SAFETY: the pointer is to a handle.
-            let handle =
-                self.nvml.get(self.nvml.api.mig_by_index, ptr::null_mut(), |get, out| unsafe {
-                    get(self.handle, slot, out)
-                });
+            let handle = self.nvml.get(
+                function!(self.nvml, nvmlDeviceGetMigDeviceHandleByIndex),
+                ptr::null_mut(),
+                |get, out| unsafe { get(self.handle, slot, out) },
+            );
             let instance = match handle {
                 Err(error) if error.status == api::NOT_FOUND || error.is_denied() => continue,
                 handle => Self::new(self.nvml, handle?),
             };
             instances.push(Instance {
-                gpu_instance: instance.value(self.nvml.api.gpu_instance)?,
-                compute_instance: instance.value(self.nvml.api.compute_instance)?,
+                gpu_instance: instance.value(function!(self.nvml, nvmlDeviceGetGpuInstanceId))?,
+                compute_instance: instance
+                    .value(function!(self.nvml, nvmlDeviceGetComputeInstanceId))?,
                 uuid: instance.uuid()?,
             });
         }
@@ -178,19 +194,17 @@ impl<'a> Device<'a> {
 
     /// The PCIe link as it is now. An idle GPU lowers the generation.
     pub fn pcie_link(&self) -> Result<PcieLink> {
-        let api = &self.nvml.api;
         Ok(PcieLink {
-            generation: self.value(api.pcie_generation)?,
-            width: self.value(api.pcie_width)?,
+            generation: self.value(function!(self.nvml, nvmlDeviceGetCurrPcieLinkGeneration))?,
+            width: self.value(function!(self.nvml, nvmlDeviceGetCurrPcieLinkWidth))?,
         })
     }
 
     /// The best PCIe link that both the GPU and its slot support.
     pub fn pcie_max_link(&self) -> Result<PcieLink> {
-        let api = &self.nvml.api;
         Ok(PcieLink {
-            generation: self.value(api.pcie_max_generation)?,
-            width: self.value(api.pcie_max_width)?,
+            generation: self.value(function!(self.nvml, nvmlDeviceGetMaxPcieLinkGeneration))?,
+            width: self.value(function!(self.nvml, nvmlDeviceGetMaxPcieLinkWidth))?,
         })
     }
 }

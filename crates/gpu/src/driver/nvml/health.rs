@@ -2,7 +2,7 @@
 
 use std::ffi::c_uint;
 
-use super::api::{self, Api, FabricInfo, ProcessInfo};
+use super::api::{self, FabricInfo, ProcessInfo, Zeroable, function};
 use super::{Device, Error, Result};
 
 /// A class of memory errors.
@@ -45,11 +45,11 @@ impl Device<'_> {
             Ecc::Corrected => api::ECC_CORRECTED,
             Ecc::Uncorrected => api::ECC_UNCORRECTED,
         };
-        self.counter(self.nvml.api.ecc_errors, class, api::ECC_VOLATILE)
+        self.counter(function!(self.nvml, nvmlDeviceGetTotalEccErrors), class, api::ECC_VOLATILE)
     }
 
     pub fn pcie_replays(&self) -> Result<u64> {
-        self.value(self.nvml.api.pcie_replays).map(u64::from)
+        self.value(function!(self.nvml, nvmlDeviceGetPcieReplayCounter)).map(u64::from)
     }
 
     pub(crate) fn repairs(&self) -> Result<Repairs> {
@@ -61,7 +61,8 @@ impl Device<'_> {
     }
 
     pub fn fabric(&self) -> Result<Fabric> {
-        let FabricInfo { state, status, .. } = self.value(self.nvml.api.fabric)?;
+        let FabricInfo { state, status, .. } =
+            self.value(function!(self.nvml, nvmlDeviceGetGpuFabricInfo))?;
         Ok(match c_uint::from(state) {
             api::FABRIC_NOT_STARTED | api::FABRIC_IN_PROGRESS => Fabric::Waiting,
             api::FABRIC_COMPLETED if status != api::SUCCESS => {
@@ -72,7 +73,7 @@ impl Device<'_> {
     }
 
     pub fn compute_mode(&self) -> Result<ComputeMode> {
-        Ok(match self.value(self.nvml.api.compute_mode)? {
+        Ok(match self.value(function!(self.nvml, nvmlDeviceGetComputeMode))? {
             api::MODE_EXCLUSIVE_THREAD | api::MODE_EXCLUSIVE_PROCESS => ComputeMode::Exclusive,
             api::MODE_PROHIBITED => ComputeMode::Prohibited,
             _ => ComputeMode::Shared,
@@ -81,12 +82,16 @@ impl Device<'_> {
 
     /// The ids of the processes that compute on it.
     pub fn compute_processes(&self) -> Result<Vec<u32>> {
-        let Api { processes, older_processes, .. } = self.nvml.api;
-        let getter = if processes.pointer.is_some() { processes } else { older_processes };
+        let newer = function!(self.nvml, nvmlDeviceGetComputeRunningProcesses_v3);
+        let getter = if newer.pointer.is_some() {
+            newer
+        } else {
+            function!(self.nvml, nvmlDeviceGetComputeRunningProcesses_v2)
+        };
         let mut room: c_uint = 64;
         loop {
             // Drivers of the 535 series write longer entries than they declare, hence the slack.
-            let mut list = vec![ProcessInfo::default(); 2 * room as usize];
+            let mut list = vec![ProcessInfo::zeroed(); 2 * room as usize];
             let mut count = room;
             // SAFETY: the list has at least `count` entries.
             let status = self

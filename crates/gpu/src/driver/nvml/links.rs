@@ -1,7 +1,8 @@
 //! A GPU's NVLinks. Each call is a round trip to the driver, so fields are asked for in batches.
 
+use super::api::{self, function};
 use super::device::text;
-use super::{Device, Result, api};
+use super::{Device, Result};
 
 /// The NVLinks of a GPU that are up. One that sleeps to save power counts.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -43,7 +44,7 @@ impl Device<'_> {
     fn nvlinks_one_by_one(&self) -> Result<Vec<u32>> {
         let mut up = Vec::new();
         for link in 0..api::MAX_LINKS {
-            match self.of_link(self.nvml.api.link_state, link) {
+            match self.of_link(function!(self.nvml, nvmlDeviceGetNvLinkState), link) {
                 Ok(api::ENABLED) => up.push(link),
                 Ok(_) => {}
                 // The numbers of the links that exist may have gaps.
@@ -61,9 +62,14 @@ impl Device<'_> {
     }
 
     fn far_end(&self, link: u32) -> FarEnd {
-        let address =
-            self.of_link(self.nvml.api.link_remote_pci, link).ok().map(|info| text(&info.bus_id));
-        match (self.of_link(self.nvml.api.link_remote_type, link), address) {
+        let address = self
+            .of_link(function!(self.nvml, nvmlDeviceGetNvLinkRemotePciInfo_v2), link)
+            .ok()
+            .map(|info| text(&info.busId));
+        match (
+            self.of_link(function!(self.nvml, nvmlDeviceGetNvLinkRemoteDeviceType), link),
+            address,
+        ) {
             (Ok(api::FAR_END_GPU), Some(address)) => FarEnd::Gpu(address),
             (Ok(api::FAR_END_CPU), _) => FarEnd::Cpu,
             (Ok(api::FAR_END_SWITCH), _) => FarEnd::Switch,
@@ -91,7 +97,10 @@ impl Device<'_> {
         let sum =
             |counts: &[Option<u64>]| counts.iter().flatten().copied().reduce(u64::saturating_add);
         let total = |(&link, fields): (&u32, &[Option<u64>])| {
-            let counter = |counter| self.counter(self.nvml.api.link_errors, link, counter).ok();
+            let counter = |counter| {
+                self.counter(function!(self.nvml, nvmlDeviceGetNvLinkErrorCounter), link, counter)
+                    .ok()
+            };
             Some((link, sum(fields).or_else(|| sum(&COUNTERS.map(counter)))?))
         };
         Ok(links
