@@ -6,6 +6,7 @@ pub mod compare;
 pub mod evidence;
 pub mod judge;
 pub mod probe;
+pub mod process;
 pub mod publish;
 pub mod reading;
 pub mod records;

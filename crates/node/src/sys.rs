@@ -6,7 +6,6 @@ pub mod fork;
 pub mod placement;
 pub mod privileges;
 #[cfg(feature = "cli")]
-pub mod process;
 pub mod stamp;
 pub mod store;
 pub mod tree;

@@ -1,6 +1,7 @@
 //! The launcher that started this process, and the process's place among its ranks.
 
-use std::fs;
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
 use std::process::Command;
 
 use topobind::pmix_map::{ProcessMap, parse_task_counts};
@@ -57,41 +58,34 @@ const LAUNCHERS: [&Launcher; 6] = [&TORCHRUN, &OPEN_MPI, &HYDRA, &PALS, &FLUX, &
 /// Another process, with the environment that it started with if we may read that.
 pub struct Process {
     pub pid: i32,
-    environment: Option<Vec<u8>>,
+    environment: HashMap<OsString, OsString>,
 }
 
 impl Process {
     fn new(pid: i32) -> Self {
-        Self { pid, environment: fs::read(format!("/proc/{pid}/environ")).ok() }
+        let environment = procfs::process::Process::new(pid).and_then(|it| it.environ());
+        Self { pid, environment: environment.unwrap_or_default() }
     }
 
     pub fn var(&self, name: &str) -> Option<String> {
-        let mut entries = self.environment.as_ref()?.split(|byte| *byte == 0);
-        let value =
-            entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
-        Some(String::from_utf8_lossy(value).into_owned())
+        Some(self.environment.get(OsStr::new(name))?.to_string_lossy().into_owned())
     }
 
-    fn status(&self, field: &str) -> Option<String> {
-        let text = fs::read_to_string(format!("/proc/{}/status", self.pid)).ok()?;
-        let line = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
-        Some(line.trim().to_owned())
+    fn stat(&self) -> Option<procfs::process::Stat> {
+        procfs::process::Process::new(self.pid).ok()?.stat().ok()
     }
 
     /// Process 1 is left out: in a container of this rank's own, it only stands for the rank.
     fn ancestors() -> impl Iterator<Item = Self> {
         let visible = |pid: i32| (pid > 1).then(|| Self::new(pid));
         let parent = visible(std::os::unix::process::parent_id() as i32);
-        std::iter::successors(parent, move |child| visible(child.status("PPid")?.parse().ok()?))
+        std::iter::successors(parent, move |child| visible(child.stat()?.ppid))
     }
 
     fn children(&self) -> Vec<Self> {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.pid)).into_iter().flatten();
-        let lists: Vec<String> = threads
-            .filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("children")).ok())
-            .collect();
-        let pids = lists.iter().flat_map(|list| list.split_whitespace());
-        pids.filter_map(|pid| pid.parse().ok()).map(Self::new).collect()
+        let threads = procfs::process::Process::new(self.pid).and_then(|it| it.tasks());
+        let lists = threads.into_iter().flatten().filter_map(|thread| thread.ok()?.children().ok());
+        lists.flatten().map(|pid| Self::new(pid as i32)).collect()
     }
 }
 
@@ -156,7 +150,7 @@ fn innermost() -> Option<(&'static Launcher, Option<Process>)> {
     }
     let usual = *present.first()?;
     for ancestor in Process::ancestors() {
-        if present.contains(&&SLURM) && ancestor.status("Name").as_deref() == Some("slurmstepd") {
+        if present.contains(&&SLURM) && ancestor.stat().is_some_and(|it| it.comm == "slurmstepd") {
             return Some((&SLURM, Some(ancestor)));
         }
         let is_lost =

@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
-use topobind_node::sys::process::Process;
 use topobind_node::sys::store::Record;
 use topobind_node::topology::identity::Identity;
 use topobind_node::topology::visibility::package;
 use topobind_node::topology::{GpuIndex, Topology};
 
 use crate::check::evidence::Trial;
+use crate::check::process::Process;
 use crate::check::subject::Route;
 
 /// The transfers that wait for their turn, the longest waiting first.

@@ -7,12 +7,12 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use topobind_node::sys::process::Process;
 use topobind_node::sys::store::Record;
 use topobind_node::topology::identity::Identity;
 use topobind_node::topology::{GpuIndex, Topology};
 
 use crate::check::evidence::NewError;
+use crate::check::process::Process;
 use crate::check::reading::{
     Counts, Event, NVML_ECC, PortReading, Reading, Readings, Severity, rises,
 };

@@ -6,7 +6,6 @@ use std::time::Instant;
 
 use topobind_node::slurm::controller;
 use topobind_node::state;
-use topobind_node::sys::process::Process;
 use topobind_node::topology::identity::Identity;
 use topobind_node::topology::visibility::{Visibility, package};
 use topobind_node::topology::{GpuIndex, Topology};
@@ -19,6 +18,7 @@ use super::{BaselineUse, Check, Monitor};
 use crate::check::evidence::{Evidence, Trial};
 use crate::check::judge::Judgement;
 use crate::check::judge::criteria::Criteria;
+use crate::check::process::Process;
 use crate::check::reading::Readings;
 use crate::check::records::baseline::Baseline;
 use crate::check::records::carry::{Leftovers, StuckWorker};

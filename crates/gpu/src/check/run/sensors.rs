@@ -6,6 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use procfs::{FromRead, Uptime};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use topobind_node::state;
@@ -69,12 +70,11 @@ impl Sensors {
 
     pub(super) fn read(&mut self) -> Readings {
         let now = clock_gettime(ClockId::Boottime);
-        let uptime = Entry::root(&self.root.as_path()).value::<String>("proc/uptime");
-        let uptime = uptime.and_then(|text| text.split(' ').next()?.parse::<f64>().ok());
+        let uptime = Uptime::from_file(self.root.join("proc/uptime"));
         let mut readings = Readings {
             boot: state::boot_id(&self.root),
             taken: Duration::try_from(now).unwrap_or_default(),
-            starting: uptime.is_some_and(|seconds| seconds < STARTING.as_secs_f64()),
+            starting: uptime.is_ok_and(|it| it.uptime < STARTING.as_secs_f64()),
             ..Readings::default()
         };
         if let Ok(Err(error)) = self.log.as_mut().map(KernelLog::catch_up) {

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use topobind_node::sys::process::Process;
 use topobind_node::topology::GpuIndex;
 use topobind_node::topology::visibility::{Device, Visibility, is_mig, package};
 
@@ -13,6 +12,7 @@ use super::{BaselineUse, Check};
 use crate::check::evidence::Evidence;
 use crate::check::judge::criteria::Criteria;
 use crate::check::probe::{Locked, Locks, Opening, Probe, ProbeConfig, Round, Stop};
+use crate::check::process::Process;
 use crate::check::records::carry::Leftovers;
 use crate::check::subject::Route;
 use crate::sweep::BackendKind;

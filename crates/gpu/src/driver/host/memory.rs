@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::path::Path;
 use std::{fs, io, ptr, slice};
 
+use procfs::{FromRead, ProcessCGroup, ProcessCGroups};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -149,8 +150,8 @@ pub fn free_bytes(root: &Path, node: Option<u32>) -> u64 {
         let cached = reclaimable.iter().filter_map(|name| field(&text, name));
         Some(cached.fold(field(&text, "MemFree:")?, u64::saturating_add).saturating_mul(1024))
     });
-    let cgroups = read("proc/self/cgroup");
-    let cgroup = cgroups.lines().filter_map(|line| cgroup_room(root, line)).min();
+    let cgroups = ProcessCGroups::from_file(root.join("proc/self/cgroup"));
+    let cgroup = cgroups.into_iter().flatten().filter_map(|it| cgroup_room(root, &it)).min();
     [machine, local, cgroup].into_iter().flatten().min().unwrap_or(u64::MAX)
 }
 
@@ -160,11 +161,10 @@ fn field(text: &str, name: &str) -> Option<u64> {
 }
 
 /// The least room under the memory limits of a cgroup and its parents.
-fn cgroup_room(root: &Path, line: &str) -> Option<u64> {
-    let mut parts = line.splitn(3, ':').skip(1);
-    let (mount, limit, usage, cache) = match parts.next()? {
-        "" => ("", "memory.max", "memory.current", "inactive_file"),
-        "memory" => {
+fn cgroup_room(root: &Path, cgroup: &ProcessCGroup) -> Option<u64> {
+    let (mount, limit, usage, cache) = match &cgroup.controllers[..] {
+        [] => ("", "memory.max", "memory.current", "inactive_file"),
+        [only] if only == "memory" => {
             ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
         }
         _ => return None,
@@ -176,5 +176,5 @@ fn cgroup_room(root: &Path, line: &str) -> Option<u64> {
         let used = number(usage)?.saturating_sub(field(&read("memory.stat"), cache).unwrap_or(0));
         Some(number(limit)?.saturating_sub(used))
     };
-    Path::new(parts.next()?.trim_start_matches('/')).ancestors().filter_map(room).min()
+    Path::new(cgroup.pathname.trim_start_matches('/')).ancestors().filter_map(room).min()
 }

@@ -12,12 +12,12 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use topobind_node::deadlines::STALL;
 use topobind_node::sys::child::{self, End};
-use topobind_node::sys::process::{Effort, Process};
 use topobind_node::topology::GpuIndex;
 use topobind_node::verdict::one_line;
 
 use super::{ACTIVITY, REPLY, Request};
 use crate::check::probe::{Locked, Opening, Probe, ProbeConfig, Round, Stop};
+use crate::check::process::{Process, Usage};
 use crate::check::run::tester::Activity;
 use crate::check::subject::Route;
 use crate::sweep::watchdog::{TICK, Watchdog};
@@ -168,18 +168,18 @@ impl Worker {
     /// Only while it drives GPUs, and the host lets it run, is the worker's silence their fault.
     fn next_line(&mut self, activity: &Activity) -> Result<String, Stop> {
         let (pid, mut watchdog) = (self.child.id(), Watchdog::new(Instant::now()));
-        let mut effort: Option<Effort> = None;
+        let mut usage: Option<Usage> = None;
         loop {
             if let Some(line) = self.line_within(TICK)? {
                 return Ok(line);
             }
             let Activity::Driving(gpus) = activity else { continue };
-            if effort.is_none_or(|effort| effort.shows_host_delay(pid)) {
+            if usage.is_none_or(|usage| usage.shows_host_delay(pid)) {
                 watchdog.skip(Instant::now());
             } else if watchdog.look(Instant::now()) >= STALL {
                 return Err(Stop::Blocked(gpus.clone()));
             }
-            effort = Some(Effort::of(pid));
+            usage = Some(Usage::of(pid));
         }
     }
 
