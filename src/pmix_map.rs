@@ -53,8 +53,9 @@ pub const MAX_TEXT: usize = 128 << 20;
 pub const MAX_NESTING: usize = 8;
 
 /// A way to write a map.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
 #[non_exhaustive]
+#[strum(serialize_all = "lowercase")]
 pub enum Dialect {
     /// `(vector,(0,2,1),(0,2,1))`, byte for byte as Slurm's pmix plugin writes it. All MPI libraries read it.
     Classic,

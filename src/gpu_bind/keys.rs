@@ -3,10 +3,12 @@
 use std::fmt;
 
 use serde::Serialize;
+use strum::{IntoStaticStr, VariantArray};
 
 /// Which GPUs a task sees.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoStaticStr, VariantArray)]
 #[non_exhaustive]
+#[strum(serialize_all = "kebab-case")]
 pub enum View {
     /// Only its own.
     #[default]
@@ -17,8 +19,9 @@ pub enum View {
 }
 
 /// Which variable carries the list of GPUs. The others are unset.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoStaticStr, VariantArray)]
 #[non_exhaustive]
+#[strum(serialize_all = "kebab-case")]
 pub enum Env {
     /// [`Env::Rocr`] on AMD, [`Env::Cuda`] on NVIDIA.
     #[default]
@@ -32,8 +35,9 @@ pub enum Env {
 }
 
 /// What becomes of the tasks' CPUs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoStaticStr, VariantArray)]
 #[non_exhaustive]
+#[strum(serialize_all = "kebab-case")]
 pub enum Cpus {
     /// They stay as Slurm bound them.
     #[default]
@@ -53,9 +57,10 @@ pub enum Cores {
 }
 
 /// A task's memory policy, for the NUMA nodes of its cores.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, IntoStaticStr, VariantArray)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
+#[strum(serialize_all = "kebab-case")]
 pub enum Memory {
     /// The policy stays as it is.
     #[default]
@@ -67,8 +72,9 @@ pub enum Memory {
 }
 
 /// Whether a task is told which network adapter to use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoStaticStr, VariantArray)]
 #[non_exhaustive]
+#[strum(serialize_all = "kebab-case")]
 pub enum Nic {
     /// The communication library chooses.
     #[default]
@@ -78,8 +84,9 @@ pub enum Nic {
 }
 
 /// The keys and variables that suit a kind of program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
 #[non_exhaustive]
+#[strum(serialize_all = "kebab-case")]
 pub enum Preset {
     /// `cores=auto:mem=preferred:nic=near`.
     Mpi,
@@ -90,8 +97,9 @@ pub enum Preset {
 }
 
 /// What a pair of GPUs costs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoStaticStr, VariantArray)]
 #[non_exhaustive]
+#[strum(serialize_all = "kebab-case")]
 pub enum Weights {
     /// The inverse of its bandwidth.
     #[default]
@@ -102,52 +110,20 @@ pub enum Weights {
 }
 
 /// The value of a key that takes one of a few words.
-pub(super) trait Choice: Copy + PartialEq + 'static {
-    const WORDS: &[(&str, Self)];
-
+pub(super) trait Choice: Copy + VariantArray + Into<&'static str> {
     fn word(self) -> &'static str {
-        Self::WORDS.iter().find(|(_, choice)| *choice == self).map_or("", |(word, _)| word)
+        self.into()
     }
 
     /// The choice that a word names, or the list of legal words.
     fn read(text: &str) -> Result<Self, String> {
-        let found = Self::WORDS.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
-        found
-            .map(|(_, choice)| *choice)
-            .ok_or_else(|| Self::WORDS.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(", "))
+        let choices = || Self::VARIANTS.iter().copied();
+        let found = choices().find(|choice| choice.word().eq_ignore_ascii_case(text));
+        found.ok_or_else(|| Vec::from_iter(choices().map(Self::word)).join(", "))
     }
 }
 
-impl Choice for View {
-    const WORDS: &[(&str, Self)] = &[("own", Self::Own), ("all", Self::All)];
-}
-
-impl Choice for Env {
-    const WORDS: &[(&str, Self)] =
-        &[("auto", Self::Auto), ("rocr", Self::Rocr), ("hip", Self::Hip), ("cuda", Self::Cuda)];
-}
-
-impl Choice for Cpus {
-    const WORDS: &[(&str, Self)] = &[("keep", Self::Keep), ("near", Self::Near)];
-}
-
-impl Choice for Memory {
-    const WORDS: &[(&str, Self)] =
-        &[("keep", Self::Keep), ("preferred", Self::Preferred), ("bind", Self::Bind)];
-}
-
-impl Choice for Nic {
-    const WORDS: &[(&str, Self)] = &[("keep", Self::Keep), ("near", Self::Near)];
-}
-
-impl Choice for Preset {
-    const WORDS: &[(&str, Self)] =
-        &[("mpi", Self::Mpi), ("torch", Self::Torch), ("jax", Self::Jax)];
-}
-
-impl Choice for Weights {
-    const WORDS: &[(&str, Self)] = &[("bandwidth", Self::Bandwidth), ("link-type", Self::LinkType)];
-}
+impl<T: Copy + VariantArray + Into<&'static str>> Choice for T {}
 
 impl fmt::Display for Cores {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

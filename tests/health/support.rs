@@ -210,7 +210,7 @@ pub fn examine_by(
 /// The same form as [`outcome`].
 pub fn summary(judgement: &Judgement) -> String {
     let finding = |finding: &topobind_gpu::check::report::Finding| {
-        format!(" {}{}", finding.kind.name(), serde_json::json!(finding.subject.gpus()))
+        format!(" {}{}", finding.kind, serde_json::json!(finding.subject.gpus()))
     };
     judgement.verdict().to_string() + &judgement.findings.iter().map(finding).collect::<String>()
 }

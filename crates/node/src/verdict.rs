@@ -1,12 +1,13 @@
 //! The outcome of a check, in the few fields that the prolog reads.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 /// What a check concludes. A later one outranks an earlier one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Verdict {
     /// Everything asked for was tested, and is well.
     Pass,
@@ -16,17 +17,6 @@ pub enum Verdict {
     Untested,
     /// No job should run on these GPUs.
     Fail,
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Pass => "pass",
-            Self::Warn => "warn",
-            Self::Untested => "untested",
-            Self::Fail => "fail",
-        })
-    }
 }
 
 /// The head of a report.

@@ -12,7 +12,7 @@ use std::path::Path;
 use clap::value_parser;
 use serde::{Serialize, Serializer};
 use topobind::pmix_map::listing::{self, Listing};
-use topobind::pmix_map::{Dialect, MAX_NODES, MAX_TASKS, MAX_TEXT, ProcessMap};
+use topobind::pmix_map::{MAX_NODES, MAX_TASKS, MAX_TEXT, ProcessMap};
 use topobind_node::slurm::hostlist;
 use topobind_node::syntax::quoted;
 
@@ -124,14 +124,6 @@ fn distinct_hosts(list: &str) -> Result<Vec<String>, Failure> {
         }
     }
     Ok(hosts)
-}
-
-fn dialect_name(dialect: Dialect) -> &'static str {
-    match dialect {
-        Dialect::Mpich => "mpich",
-        Dialect::Flux => "flux",
-        _ => "classic",
-    }
 }
 
 /// What every JSON result starts with. The counts of an unknown map are null.

@@ -88,7 +88,7 @@ pub fn prometheus(report: &Report, results: &Results) -> String {
     series("gpu_untested_checks_total", "The checks that could not test a GPU.", counts.collect());
 
     let findings = report.findings.iter().map(|finding| {
-        let (kind, part) = (finding.kind.name(), finding.subject.name(|_| None));
+        let (kind, part) = (finding.kind, finding.subject.name(|_| None));
         (format!("kind=\"{kind}\",part=\"{part}\",verdict=\"{}\",", finding.verdict), 1.0)
     });
     series("finding", "1 for each finding of the last check.", findings.collect());

@@ -69,8 +69,9 @@ pub struct TransferEntry {
     pub replay: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Kind {
     Hung,
     Missing,
@@ -84,21 +85,6 @@ pub enum Kind {
     Slow,
     /// A network port is down, slow or flapping.
     Network,
-}
-
-impl Kind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Hung => "hung",
-            Self::Missing => "missing",
-            Self::Corrupt => "corrupt",
-            Self::Errors => "errors",
-            Self::Link => "link",
-            Self::Slow => "slow",
-            Self::Unusable => "unusable",
-            Self::Network => "network",
-        }
-    }
 }
 
 /// One thing that is wrong.

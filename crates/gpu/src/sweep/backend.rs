@@ -6,12 +6,12 @@ mod host;
 mod identify;
 mod sim;
 
-use std::fmt;
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 pub use fault::Fault;
 pub use host::Host;
+use strum::VariantArray;
 use topobind_node::syntax::{SyntaxError, quoted};
 use topobind_node::topology::{GpuIndex, Topology, Vendor};
 
@@ -20,7 +20,10 @@ use super::{Device, ExecutorKind, Memory, Mismatch, Observer, Pattern, Runner, T
 use crate::driver::gpu::Flavor;
 
 /// The value of `--backend`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::IntoStaticStr, VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
 pub enum BackendKind {
     /// That of the GPUs' vendor, or `host` where there is no GPU.
     #[default]
@@ -32,15 +35,17 @@ pub enum BackendKind {
 }
 
 impl BackendKind {
-    const ALL: [Self; 5] = [Self::Auto, Self::Host, Self::Hip, Self::Cuda, Self::Sim];
-
     pub fn name(self) -> &'static str {
-        ["auto", "host", "hip", "cuda", "sim"][self as usize]
+        self.into()
     }
 
     /// The back end that uses a vendor's runtime.
     pub fn of(vendor: Vendor) -> Self {
-        Self::ALL.into_iter().find(|kind| kind.vendor() == Some(vendor)).unwrap_or(Self::Host)
+        Self::VARIANTS
+            .iter()
+            .copied()
+            .find(|kind| kind.vendor() == Some(vendor))
+            .unwrap_or(Self::Host)
     }
 
     /// The vendor whose runtime it uses, if it uses one.
@@ -58,20 +63,16 @@ impl BackendKind {
     }
 }
 
-impl fmt::Display for BackendKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
-
 impl FromStr for BackendKind {
     type Err = SyntaxError;
 
     fn from_str(text: &str) -> Result<Self, SyntaxError> {
-        let known =
-            Self::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(text.trim()));
+        let known = Self::VARIANTS
+            .iter()
+            .copied()
+            .find(|kind| kind.name().eq_ignore_ascii_case(text.trim()));
         known.ok_or_else(|| {
-            let names = Self::ALL.map(Self::name).join(", ");
+            let names = Vec::from_iter(Self::VARIANTS.iter().map(|kind| kind.name())).join(", ");
             SyntaxError::new(
                 text,
                 0,

@@ -16,7 +16,8 @@ const LOCAL_WEIGHT: u64 = 1;
 const STAGING_WEIGHT: u64 = 4;
 
 /// What a task does for its transfer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Role {
     /// Writes the pattern of the source with this number.
     Fill(u32),
@@ -147,18 +148,6 @@ impl Builder<'_> {
         let task = Task { transfer, role: Role::ReadBack, executor, reads, writes: vec![staging] };
         let fetched = self.add(task, &[after]);
         self.verify(transfer, staging, fetched);
-    }
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Fill(_) => "fill",
-            Self::Upload => "upload",
-            Self::Copy => "copy",
-            Self::ReadBack => "read-back",
-            Self::Verify => "verify",
-        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Network adapters, and the rule by which a GPU gets one.
 
 use serde::{Deserialize, Serialize};
+use strum::EnumCount;
 
 use super::pcie::Distance;
 use super::{Gpu, GpuIndex, PciAddress, Topology};
@@ -213,7 +214,7 @@ fn usable_ports(
         let is_fabric = adapters[candidate.adapter].kind != AdapterKind::Other;
         Some((candidate.distance? as usize, usize::from(is_fabric)))
     };
-    let mut fastest = [[0; 2]; Distance::ALL.len()];
+    let mut fastest = [[0; 2]; Distance::COUNT];
     for candidate in &usable {
         if let Some(((distance, kind), mbits)) = group(candidate).zip(candidate.port.mbits) {
             fastest[distance][kind] = fastest[distance][kind].max(mbits);

@@ -5,7 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::PciAddress;
 
 /// How far apart two PCI devices are, nearest first. NVIDIA's names are in brackets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::EnumCount,
+)]
 pub enum Distance {
     /// On one switch (PIX).
     #[serde(rename = "pix")]
@@ -25,9 +27,6 @@ pub enum Distance {
 }
 
 impl Distance {
-    pub const ALL: [Self; 5] =
-        [Self::Switch, Self::Switches, Self::HostBridge, Self::HostBridges, Self::NumaNodes];
-
     /// The share of the slot's rate that a pair gets.
     pub fn share(self) -> f64 {
         match self {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use topobind::pmix_map::readers::{Outcome, PMI_VALUE_SIZE, Reader, Spelling, short_forms};
 use topobind::pmix_map::{Dialect, MAX_NODES, ProcessMap};
 
-use super::{ListingArgs, MapArgs, Report, dialect_name};
+use super::{ListingArgs, MapArgs, Report};
 use crate::failure::{Exit, Failure};
 use crate::output::{self, Table};
 
@@ -133,7 +133,7 @@ fn examine(
     }
     Ok(Findings {
         good,
-        dialect: dialect_name(spelling.dialect),
+        dialect: spelling.dialect.into(),
         written_tasks: spelling.written,
         bytes: spelling.text().len(),
         fits_pmi: spelling.fits_pmi(),

@@ -6,7 +6,7 @@ use serde::{Serialize, Serializer};
 use topobind::pmix_map::readers::{PMI_VALUE_SIZE, within_pmi};
 use topobind::pmix_map::{Dialect, ProcessMap};
 
-use super::{ListingArgs, MapArgs, Report, dialect_name};
+use super::{ListingArgs, MapArgs, Report};
 use crate::failure::Failure;
 use crate::output;
 
@@ -93,7 +93,7 @@ impl<'a> Packed<'a> {
     pub fn new(text: Text<'a>, hosts: Option<Vec<String>>) -> Self {
         let Text(map, dialect) = text;
         let fits_pmi = map.is_none_or(|map| within_pmi(map, dialect).is_some());
-        Self { dialect: dialect_name(dialect), map: text, fits_pmi, hosts }
+        Self { dialect: dialect.into(), map: text, fits_pmi, hosts }
     }
 
     /// Prints the map, and warns if PMI could not carry it.
