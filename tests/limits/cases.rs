@@ -244,7 +244,6 @@ pub fn health() -> Vec<Case> {
         compare("all reports", "1 GiB").with(|directory| {
             fs::File::create(directory.join("input")).unwrap().set_len((1 << 30) + 1).unwrap();
         }),
-        compare("reports in UTF-16", "64 MiB").input(|| b"\xff\xfe".repeat(32 * MIB + 1)),
         compare("one report", "16 MiB").input(|| report(&" ".repeat(16 * MIB))),
         compare("blanks", "8 MiB without a report").input(|| "\n".repeat(8 * MIB + 1)).heavy(),
         compare("nesting", "limit of 32").input(|| report(&format!(",\"a\":{}", "[".repeat(32)))),

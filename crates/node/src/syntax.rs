@@ -88,17 +88,10 @@ pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
     encoding_rs::UTF_8.decode(bytes).0
 }
 
-/// The same for what only the kernel and Slurm read or write, which is never UTF-16. The plugin
-/// calls this one, so that the tables of other encodings stay out of it.
-pub fn decode_utf8(bytes: &[u8]) -> Cow<'_, str> {
-    String::from_utf8_lossy(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
-}
-
 /// All of `reader`, or an error as soon as it gives more than `limit` bytes.
 #[doc(hidden)]
 pub fn read_limited(reader: impl Read, limit: usize) -> io::Result<Vec<u8>> {
-    // With room for a page, a file of sysfs takes one read and not one for each doubling.
-    let mut bytes = Vec::with_capacity(4096);
+    let mut bytes = Vec::new();
     reader.take(limit as u64 + 1).read_to_end(&mut bytes)?;
     if bytes.len() > limit {
         let size = if limit >= 1 << 20 {

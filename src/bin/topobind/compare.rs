@@ -1,11 +1,11 @@
 //! `topobind compare`.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use topobind_gpu::check::compare::{CompareError, Comparison, Contents, Fleet};
-use topobind_node::syntax::{decode, read_limited};
 use topobind_node::verdict::Verdict;
 
 use crate::failure::{Exit, Failure};
@@ -13,8 +13,6 @@ use crate::{check, input, output};
 
 /// The most bytes of reports in one comparison.
 const SIZE_LIMIT: u64 = 1 << 30;
-/// UTF-16 is converted whole, not as a stream.
-const UTF16_LIMIT: usize = 64 << 20;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:
@@ -87,13 +85,11 @@ fn read(path: &Path, fleet: &mut Fleet, bytes_left: &mut u64) -> Result<Contents
         }
         Box::new(file)
     };
-    let mut reader = BufReader::with_capacity(1 << 16, source.take(*bytes_left + 1));
-    let count = if matches!(reader.fill_buf()?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
-        fleet.read(decode(&read_limited(&mut reader, UTF16_LIMIT)?).as_bytes())
-    } else {
-        fleet.read(&mut reader)
-    };
-    *bytes_left = reader.get_ref().limit().checked_sub(1).ok_or_else(too_large)?;
+    let mut source = source.take(*bytes_left + 1);
+    let text =
+        DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(&mut source);
+    let count = fleet.read(BufReader::with_capacity(1 << 16, text));
+    *bytes_left = source.limit().checked_sub(1).ok_or_else(too_large)?;
     count
 }
 

@@ -25,10 +25,5 @@ pub fn bytes(path: &Path, limit: usize) -> Result<Vec<u8>, Failure> {
 
 /// The same as text, without a byte-order mark.
 pub fn text(path: &Path, limit: usize) -> Result<String, Failure> {
-    let bytes = bytes(path, limit)?;
-    // Plain UTF-8, the usual case, is not copied.
-    if matches!(decode(&bytes), std::borrow::Cow::Borrowed(text) if text.len() == bytes.len()) {
-        return Ok(String::from_utf8(bytes)?);
-    }
-    Ok(decode(&bytes).into_owned())
+    Ok(decode(&bytes(path, limit)?).into_owned())
 }

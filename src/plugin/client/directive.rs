@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
-use topobind_node::syntax::decode_utf8;
+use topobind_node::syntax::decode;
 
 use super::scan::{self, Client, Options};
 
@@ -15,7 +15,7 @@ pub fn advice_for(script: &Path) -> Option<String> {
     script.metadata().ok().filter(|meta| meta.is_file())?;
     let mut head = Vec::new();
     std::fs::File::open(script).ok()?.take(HEAD).read_to_end(&mut head).ok()?;
-    advice(&decode_utf8(&head))
+    advice(&decode(&head))
 }
 
 /// The line that gives the working spelling, if the script has a directive that needs it.

@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::str::FromStr;
 
-use crate::syntax::{decode_utf8, read_limited};
+use crate::syntax::{decode, read_limited};
 
 /// The most bytes that are read of one file.
 pub const FILE_BYTES: usize = 64 << 10;
@@ -65,7 +65,7 @@ impl<'a> Entry<'a> {
 
     pub fn read(&self) -> io::Result<String> {
         // An archive of sysfs pads each file with zeros to the size that sysfs claims for it.
-        Ok(decode_utf8(&self.tree.read(&self.path)?).trim_end_matches('\0').to_owned())
+        Ok(decode(&self.tree.read(&self.path)?).trim_end_matches('\0').to_owned())
     }
 
     /// The value in a file of this directory. Sysfs has many that a given machine lacks.

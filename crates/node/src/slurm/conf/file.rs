@@ -13,7 +13,7 @@ use nom::combinator::opt;
 use nom::sequence::{delimited, preceded};
 
 use super::Error;
-use crate::syntax::{SyntaxError, decode, decode_utf8, quoted, read_limited};
+use crate::syntax::{SyntaxError, decode, quoted, read_limited};
 
 /// The most text in a file and all that it includes.
 const SIZE_LIMIT: usize = 8 << 20;
@@ -93,8 +93,7 @@ impl ConfFile {
     fn include(&mut self, path: &Path, depth: usize) -> Result<(), Error> {
         let bytes =
             self.read(path, depth).map_err(|cause| Error::Read { path: path.into(), cause })?;
-        let text = if cfg!(feature = "cli") { decode(&bytes) } else { decode_utf8(&bytes) };
-        let parsed = statements(&text, &mut self.pairs);
+        let parsed = statements(&decode(&bytes), &mut self.pairs);
         for statement in parsed.map_err(|cause| Error::Syntax { path: path.into(), cause })? {
             match statement {
                 Statement::Line(line) => {
