@@ -17,8 +17,6 @@ use rustix::time::{ClockId, clock_gettime};
 use topobind_node::topology::read::archive;
 use topobind_node::topology::{self, Facts, Topology, live};
 
-const MILLISECOND: Duration = Duration::from_millis(1);
-
 fn read(bytes: &[u8]) -> Topology {
     archive::read(bytes).and_then(Facts::resolve).unwrap()
 }
@@ -66,37 +64,6 @@ fn hwloc(file: Option<&Path>) -> Option<Duration> {
 fn beside_hwloc(case: &str, ours: Duration, file: Option<&Path>) {
     let peer = hwloc(file).map_or(String::new(), |time| format!("libhwloc: {}", show(time)));
     row(case, &show(ours), &peer, None);
-}
-
-/// The first GPUs of the partitioned MI300X node.
-fn partitions(count: usize) -> Topology {
-    let mut json = serde_json::to_value(Topology::builtin("mi300x-cpx")).unwrap();
-    json["gpus"].as_array_mut().unwrap().truncate(count);
-    json["links"].as_array_mut().unwrap().retain(|link| link["b"].as_u64().unwrap() < count as u64);
-    read(json.to_string().as_bytes())
-}
-
-fn in_every_step(directory: &Path) {
-    section("Topology: what the plugin does in every step");
-    for (case, node) in
-        [("8 GPUs", Topology::builtin("mi250x").unwrap()), ("63 partitions", partitions(63))]
-    {
-        let forms = [
-            ("the stored snapshot", samples::compact(&node)),
-            ("a snapshot that lists every pair", serde_json::to_vec(&node).unwrap()),
-        ];
-        for (form, json) in forms {
-            let time = best(300, || serde_json::from_slice::<Topology>(&json).unwrap());
-            row_under(&format!("read {form}, {case}"), time, "", MILLISECOND);
-        }
-    }
-    let amd = sysfs::mi300a(&directory.join("cpx"), 6);
-    let nvidia = sysfs::dgx1(&directory.join("mig"), [0, 1, 2, 3, 4, 5, 6, 7]);
-    (0..56).for_each(|instance| drop(nvidia.mig_instance(instance / 7, instance % 7)));
-    for (case, tree) in [("24 partitions", amd), ("56 MIG instances", nvidia)] {
-        let time = best(300, || live::fingerprint(tree.root()));
-        row_under(&format!("fingerprint of a synthetic tree, {case}"), time, "", MILLISECOND);
-    }
 }
 
 fn sources(directory: &Path) {
@@ -207,7 +174,7 @@ fn refusals(directory: &Path) {
 
 fn main() {
     let directory = tempfile::tempdir().unwrap();
-    in_every_step(directory.path());
+
     sources(directory.path());
     growth();
     refusals(directory.path());

@@ -10,7 +10,6 @@ use topobind_node::topology::{GpuIndex, Topology};
 /// A node's topology, and how Slurm's GPUs relate to it.
 #[derive(Serialize, Deserialize)]
 pub struct Inventory {
-    #[serde(serialize_with = "Topology::serialize_compact")]
     pub topology: Topology,
     /// The GPUs that gres.conf leaves out.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

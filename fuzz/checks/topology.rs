@@ -66,15 +66,12 @@ fn assert_sound(node: &Topology) {
     }
     assert!(!node.notes().iter().any(|note| note.contains(char::is_control)), "{:?}", node.notes());
 
-    let mut compact = Vec::new();
-    node.serialize_compact(&mut serde_json::Serializer::new(&mut compact)).unwrap();
+    let snapshot = serde_json::to_vec(node).unwrap();
     // The reader takes what a terminal or a paste leaves behind out of any text, names included.
-    let pasted = |mark: &[u8]| compact.windows(mark.len()).any(|part| part == mark);
-    let plain = compact.is_ascii() && ![&b"^["[..], b"[0m", b"[4m"].into_iter().any(pasted);
-    for snapshot in [&compact, &serde_json::to_vec(node).unwrap()] {
-        let read = Topology::from_bytes(snapshot).unwrap();
-        assert!(!plain || read == *node, "{node:?} reads back as {read:?}");
-    }
+    let pasted = |mark: &[u8]| snapshot.windows(mark.len()).any(|part| part == mark);
+    let plain = snapshot.is_ascii() && ![&b"^["[..], b"[0m", b"[4m"].into_iter().any(pasted);
+    let read = Topology::from_bytes(&snapshot).unwrap();
+    assert!(!plain || read == *node, "{node:?} reads back as {read:?}");
 }
 
 /// A step that lacks the node's second GPU gets only its own GPUs and CPUs, and shares none needlessly.

@@ -6,7 +6,7 @@ use topobind_node::topology::{
 };
 
 use crate::sysfs::{self, Sysfs};
-use crate::{builtin, each, merged, read, refused, samples};
+use crate::{builtin, each, merged, read, refused};
 
 /// A GPU's candidates, as `mlx5_0:1 mlx5_1:1`.
 fn candidates(node: &Topology, gpu: usize) -> String {
@@ -103,7 +103,7 @@ fn sysfs_gives_ports_and_a_stored_node_follows_them() {
         (port.state, port.mbits, port.link_layer),
         (Some(PortState::Active), Some(100_000), Some(LinkLayer::Infiniband))
     );
-    assert_eq!(read(samples::compact(&node)), node);
+    assert_eq!(read(serde_json::to_vec(&node).unwrap()), node);
 
     set_port(&tree, 0, "4: ACTIVE", "100 Gb/sec (4X EDR)");
     set_port(&tree, 3, "2: INIT", "100 Gb/sec (4X EDR)");

@@ -3,7 +3,7 @@
 use topobind_node::topology::{Topology, live};
 
 use crate::sysfs::Sysfs;
-use crate::{builtin, read, samples};
+use crate::{builtin, read};
 
 fn caches(node: &Topology) -> Vec<String> {
     node.l3_caches().iter().map(ToString::to_string).collect()
@@ -34,7 +34,7 @@ fn sysfs_gives_l3_caches_and_the_nodes_that_have_only_memory() {
     tree.write("sys/devices/system/node/has_memory", "0-1");
     let node = live::discover(tree.root()).unwrap();
     assert_eq!((caches(&node), memory_only(&node)), (vec!["0-1".into(), "2-3".into()], vec![1]));
-    assert_eq!(read(samples::compact(&node)), node);
+    assert_eq!(read(serde_json::to_vec(&node).unwrap()), node);
 }
 
 #[test]

@@ -197,13 +197,6 @@ pub fn snapshot(count: usize, links: &str) -> String {
     format!("{{\"version\": 1,\n\"gpus\": [{}],\n\"links\": [{links}]}}\n", gpus.join(", "))
 }
 
-/// The snapshot as the plugin stores it.
-pub fn compact(node: &topobind_node::topology::Topology) -> Vec<u8> {
-    let mut json = Vec::new();
-    node.serialize_compact(&mut serde_json::Serializer::new(&mut json)).unwrap();
-    json
-}
-
 /// One of each format.
 pub fn all() -> Vec<String> {
     let snapshot =

@@ -14,9 +14,20 @@ fn every_node_survives_a_trip_through_a_snapshot() {
     for node in nodes.chain([weakened, read(samples::snapshot(3, ""))]) {
         let text = serde_json::to_string(&node).unwrap();
         assert_eq!(read(&text), node);
-        assert_eq!(read(samples::compact(&node)), node);
         assert_eq!(serde_json::from_str::<Topology>(&text).unwrap(), node);
     }
+}
+
+#[test]
+fn the_runs_that_earlier_releases_stored_cover_the_pairs_in_order() {
+    let runs = r#"runs": [[2, "xgmi", true, 100.0, 2], [3, "pcie", false, 16.0, null], [1, "xgmi", true, 50.0, 1]"#;
+    let node = read(samples::snapshot(4, "").replace("links\": [", runs));
+    let rates = [(0, 1), (0, 2), (0, 3), (1, 2), (1, 3), (2, 3)].map(|(a, b)| {
+        let link = node.link(GpuIndex(b), GpuIndex(a));
+        (link.gbps, link.width, link.direct)
+    });
+    let (wide, pcie, narrow) = ((100.0, Some(2), true), (16.0, None, false), (50.0, Some(1), true));
+    assert_eq!(rates, [wide, wide, pcie, pcie, pcie, narrow]);
 }
 
 #[test]

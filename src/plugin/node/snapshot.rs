@@ -34,7 +34,6 @@ struct Stored {
     provisional: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     unmanaged: Vec<topobind_node::topology::GpuIndex>,
-    #[serde(serialize_with = "Topology::serialize_compact")]
     topology: Topology,
 }
 

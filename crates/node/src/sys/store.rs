@@ -74,7 +74,6 @@ impl Store {
     /// The stored record, if there is a usable one. A damaged file is set aside with a warning.
     pub fn load<T: Record>(&self) -> Option<T> {
         let path = self.dir.join(T::FILE);
-        // The other checks cost more than finding that there is no file, which is the usual case.
         let mut options = OpenOptions::new();
         let read = options.read(true).custom_flags(libc::O_NONBLOCK).open(&path).and_then(|file| {
             trust::check(&self.dir)?;

@@ -58,11 +58,6 @@ impl<'a> Entry<'a> {
         Self { tree: self.tree, path }
     }
 
-    /// The directory above this entry whose path has so many bytes.
-    pub fn ancestor(&self, length: usize) -> Self {
-        Self { tree: self.tree, path: self.path[..length].to_owned() }
-    }
-
     pub fn read(&self) -> io::Result<String> {
         // An archive of sysfs pads each file with zeros to the size that sysfs claims for it.
         Ok(decode(&self.tree.read(&self.path)?).trim_end_matches('\0').to_owned())

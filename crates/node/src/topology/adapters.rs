@@ -193,7 +193,7 @@ pub struct Candidate {
 fn usable_ports(
     adapters: &[Adapter],
     gpu: GpuIndex,
-    allowed: &dyn Fn(&Adapter, &Port) -> bool,
+    allowed: &impl Fn(&Adapter, &Port) -> bool,
 ) -> Vec<Candidate> {
     let unrecorded = [Port::numbered(1)];
     let mut usable = Vec::new();
@@ -233,7 +233,7 @@ fn usable_ports(
 fn nearest(
     adapters: &[Adapter],
     mut usable: Vec<Candidate>,
-    allowed: &dyn Fn(&Adapter, &Port) -> bool,
+    allowed: &impl Fn(&Adapter, &Port) -> bool,
 ) -> Vec<Candidate> {
     usable.retain(|candidate| candidate.distance.is_some());
     let is_allowed = |adapter: &Adapter| match &adapter.ports[..] {

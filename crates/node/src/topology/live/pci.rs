@@ -11,8 +11,8 @@ pub struct Device<'a> {
     pub class: u32,
     pub directory: Entry<'a>,
     host_bridge: Option<(u32, u8)>,
-    /// The bridges above it, from the root down, each with the length of its directory's path.
-    bridges: Vec<(PciAddress, usize)>,
+    /// The bridges above it, from the root down.
+    bridges: Vec<(PciAddress, Entry<'a>)>,
 }
 
 pub struct Bus<'a> {
@@ -38,7 +38,7 @@ impl<'a> Device<'a> {
                 if let Some(bus) = root_bus(name) {
                     (device.host_bridge, device.bridges) = (Some(bus), Vec::new());
                 } else if let Some(bridge) = name.parse().ok().filter(|bridge| *bridge != address) {
-                    device.bridges.push((bridge, device.directory.path.len()));
+                    device.bridges.push((bridge, device.directory.clone()));
                 }
             }
         }
@@ -60,8 +60,7 @@ impl<'a> Device<'a> {
             )
         };
         let own = peak(&self.directory)?;
-        let above =
-            self.bridges.iter().filter_map(|(_, length)| peak(&self.directory.ancestor(*length)));
+        let above = self.bridges.iter().filter_map(|(_, directory)| peak(directory));
         Some(above.fold(own, f64::min))
     }
 

@@ -40,7 +40,7 @@ struct Snapshot {
     #[serde(default, deserialize_with = "at_most::<_, _, MOST_LINKS>")]
     links: Vec<LinkEntry>,
     #[serde(default, deserialize_with = "at_most::<_, _, MOST_LINKS>")]
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing)]
     runs: Vec<Run>,
     #[serde(default, deserialize_with = "at_most::<_, _, MOST_NOTES>")]
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -87,8 +87,8 @@ struct GpuEntry {
 }
 
 /// So many pairs in a row, in the order 0-1, 0-2 and so on, have this kind, directness, rate and
-/// width.
-#[derive(Serialize, Deserialize)]
+/// width. Earlier releases stored the links so.
+#[derive(Deserialize)]
 #[serde(expecting = "a run of links")]
 struct Run(usize, LinkKind, bool, #[serde(deserialize_with = "rate")] Option<f64>, Option<u32>);
 
@@ -315,49 +315,30 @@ pub(super) fn read(text: &str, json: &str) -> Result<(Facts, usize), Error> {
     Ok((snapshot.into_facts()?, values.byte_offset()))
 }
 
-impl Snapshot {
-    fn without_links(node: &Topology) -> Self {
-        let numa = node.numa.iter().map(|node| NumaEntry {
+impl Serialize for Topology {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let numa = self.numa.iter().map(|node| NumaEntry {
             id: node.id,
             cpus: Some(node.cpus.clone()).filter(|cpus| !cpus.is_empty()),
             socket: node.socket,
             memory_only: node.memory_only,
         });
-        Self {
-            version: VERSION,
-            numa: numa.collect(),
-            cores: node.cores.clone(),
-            l3: node.l3_caches.clone(),
-            adapters: node.adapters.iter().cloned().map(AdapterEntry::of).collect(),
-            gpus: node.gpus.iter().cloned().map(GpuEntry::of).collect(),
-            links: Vec::new(),
-            runs: Vec::new(),
-            notes: node.notes.clone(),
-        }
-    }
-}
-
-impl Topology {
-    /// For serde's `serialize_with`: a snapshot with runs of equal links in place of every pair.
-    /// That of a partitioned node is read back several times faster.
-    #[doc(hidden)]
-    pub fn serialize_compact<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let links: Vec<_> =
-            pairs(self.gpus.len()).map(|(a, b)| self.link(GpuIndex(a), GpuIndex(b))).collect();
-        let runs = links
-            .chunk_by(|a, b| a == b)
-            .map(|run| Run(run.len(), run[0].kind, run[0].direct, Some(run[0].gbps), run[0].width));
-        Snapshot { runs: runs.collect(), ..Snapshot::without_links(self) }.serialize(serializer)
-    }
-}
-
-impl Serialize for Topology {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let links = pairs(self.gpus.len()).map(|(a, b)| {
             let &Link { kind, direct, gbps, width } = self.link(GpuIndex(a), GpuIndex(b));
             LinkEntry { a, b, kind: Some(kind), direct: Some(direct), gbps: Some(gbps), width }
         });
-        Snapshot { links: links.collect(), ..Snapshot::without_links(self) }.serialize(serializer)
+        let snapshot = Snapshot {
+            version: VERSION,
+            numa: numa.collect(),
+            cores: self.cores.clone(),
+            l3: self.l3_caches.clone(),
+            adapters: self.adapters.iter().cloned().map(AdapterEntry::of).collect(),
+            gpus: self.gpus.iter().cloned().map(GpuEntry::of).collect(),
+            links: links.collect(),
+            runs: Vec::new(),
+            notes: self.notes.clone(),
+        };
+        snapshot.serialize(serializer)
     }
 }
 
