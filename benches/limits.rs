@@ -12,11 +12,9 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
-use cases::{Case, many};
+use cases::many;
 use common::{PROGRAM, Run};
-use report::{best, row, row_under, section, show};
-
-const REFUSAL: Duration = Duration::from_millis(500);
+use report::{best, row, section, show};
 
 fn refusals() {
     section("Refusing input past a limit, within 500 MB of address space");
@@ -31,35 +29,7 @@ fn refusals() {
         let timed = cases.iter().map(|case| (best(2, case.ready()), &case.name));
         let (time, name) = timed.max().unwrap();
         let case = format!("{group}, the slowest of {}: {name}", cases.len());
-        row_under(&case, time, "", REFUSAL);
-    }
-}
-
-/// Each input is a start, then one piece over and over up to the size limit, then a bad line.
-fn junk() {
-    const PIECES: [&str; 10] =
-        [" ", "\n", "a", "a\n", "0,", "[", "(vector", "GPU0\n", "\x1b[", "a: b\n"];
-    const TABLE: &str = "\tGPU0\tGPU1\nGPU0\t X \tNV1\n";
-    section("Refusing junk that fills a size limit");
-    for (what, args, mebibytes, starts) in [
-        ("a topology", "topo --topology input", 16, &["", TABLE, "<topology>\n"][..]),
-        ("a map", "map unpack -", 128, &["", "(vector,"]),
-        ("a list of nodes", "map pack input", 128, &[""]),
-        ("counter definitions", "counters M0 --arch gfx90a --defs input", 8, &[""]),
-        ("a sweep's config", "sweep input --explain --backend sim --topology mi250x", 16, &[""]),
-        ("a report", "compare input", 16, &["", "{"]),
-    ] {
-        let inputs = starts.iter().flat_map(|start| PIECES.map(|piece| (*start, piece)));
-        let timed = inputs.map(|(start, piece)| {
-            let count = ((mebibytes << 20) - 100) / piece.len();
-            let text = move || format!("{start}{}\n@@ !(\n", piece.repeat(count));
-            (best(2, Case::new(what, args, "line ").input(text).ready()), piece)
-        });
-        let mut timed = Vec::from_iter(timed);
-        timed.sort();
-        let ((median, _), (time, piece)) = (timed[timed.len() / 2], timed[timed.len() - 1]);
-        let case = format!("{what}, {mebibytes} MiB: the slowest, of {piece:?}");
-        row_under(&format!("{case} (median {})", show(median)), time, "", REFUSAL);
+        row(&case, &show(time), "", None);
     }
 }
 
@@ -230,7 +200,7 @@ fn others() {
 
 fn main() {
     refusals();
-    junk();
+
     section("A usual input and ten times as much, as a command");
     maps();
     topologies();

@@ -140,7 +140,7 @@ fn growth() {
     }
 }
 
-/// Each refusal in a process of its own, with no more memory than the target allows.
+/// Each refusal in a process of its own, within a cap on its memory.
 fn refusals(directory: &Path) {
     section("Topology: refusing input past a limit, within 500 MB of address space");
     let file = directory.join("input");
@@ -157,7 +157,7 @@ fn refusals(directory: &Path) {
             ]);
             common::Run::of(command.arg(&file), "").exits(2)
         });
-        row_under(case, time, "", Duration::from_millis(500));
+        row(case, &show(time), "", None);
     };
     for (case, input, _) in samples::past_limits() {
         fs::write(&file, input).unwrap();

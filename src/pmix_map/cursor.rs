@@ -25,12 +25,12 @@ impl<'a> Cursor<'a> {
             let message = format!("the text is longer than the limit of {} MiB", MAX_TEXT >> 20);
             return Err(SyntaxError::new(text, 0, message));
         }
-        Ok(Self { whole: text, rest: "" }.within(text))
+        Ok(Self { whole: text, rest: text.trim() })
     }
 
     /// The start of `part`, a slice of the same text, which then ends where the part does.
     pub(super) fn within(self, part: &'a str) -> Self {
-        Self { rest: part.trim_ascii_end().trim_ascii_start().trim(), ..self }
+        Self { rest: part.trim(), ..self }
     }
 
     /// The value in `text`, without what pasting from a shell or a log puts around it.
@@ -56,8 +56,7 @@ impl<'a> Cursor<'a> {
 
     /// Passes a character if it comes next.
     pub(super) fn eat(&mut self, token: char) -> bool {
-        let mut rest = self.rest.chars();
-        (rest.next() == Some(token)).then(|| self.advance(rest.as_str())).is_some()
+        self.rest.strip_prefix(token).map(|rest| self.advance(rest)).is_some()
     }
 
     /// Passes a word, in any letter case, if it comes next.

@@ -3,7 +3,7 @@
 mod host_file;
 
 use std::collections::{HashMap, HashSet};
-use std::hash::{BuildHasher, RandomState};
+
 use std::io;
 
 use topobind_node::slurm::hostlist;
@@ -38,16 +38,8 @@ pub fn parse_nodes(text: &str, hosts: Option<&[String]>) -> Result<Listing, Synt
     }
     let mut names = Names::new(hosts, start)?;
     let builder = if labelled {
-        // Counting is many times faster than reading them.
-        if text.bytes().filter(|byte| *byte == b'\n').count() >= MAX_BLOCKS
-            && let Some(surplus) = lines.clone().nth(MAX_BLOCKS)
-        {
-            return Err(too_many_entries(surplus));
-        }
         by_label(lines, &mut names)?.join(start)?
-    } else if (text.contains(':') || text.contains('='))
-        && lines.clone().any(|line| line.rest.contains([':', '=']))
-    {
+    } else if lines.clone().any(|line| line.rest.contains([':', '='])) {
         let builder = host_file::read(lines, &mut names)?;
         // These launchers number the hosts as they meet them.
         names.sorted = false;
@@ -60,17 +52,8 @@ pub fn parse_nodes(text: &str, hosts: Option<&[String]>) -> Result<Listing, Synt
 
 /// The lines that hold something, without their comments.
 fn lines(text: Cursor<'_>) -> impl Iterator<Item = Cursor<'_>> + Clone {
-    let until = |text: &str, ends: &[u8]| {
-        text.bytes().position(|byte| ends.contains(&byte)).unwrap_or(text.len())
-    };
-    let mut rest = text.rest;
-    let next = move || {
-        let (line, after) = rest.split_at(until(rest, b"\n\r#"));
-        let more = !rest.is_empty();
-        rest = after[until(after, b"\n\r")..].trim_ascii_start();
-        more.then(|| text.within(line))
-    };
-    std::iter::from_fn(next).filter(|line| !line.rest.is_empty())
+    let uncommented = move |line| text.within(str::split(line, '#').next().unwrap_or(line));
+    text.rest.split(['\n', '\r']).map(uncommented).filter(|line| !line.rest.is_empty())
 }
 
 /// Refuses host lists that together stand for too many names, before any of them is expanded.
@@ -90,39 +73,14 @@ fn check_host_lists<'a>(lines: impl Iterator<Item = Cursor<'a>>) -> Result<(), S
     Ok(())
 }
 
-/// Refuses too many different names, in a fraction of the time that numbering them would take.
-fn check_distinct<'a>(names: impl Iterator<Item = Cursor<'a>>) -> Result<(), SyntaxError> {
-    let (hasher, mut hashes) = (RandomState::new(), Vec::new());
-    let mut names = names.peekable();
-    while let Some(name) = names.next() {
-        hashes.push(hasher.hash_one(name.rest));
-        if hashes.len() == 2 * MAX_NODES as usize || names.peek().is_none() {
-            hashes.sort_unstable();
-            hashes.dedup();
-            if hashes.len() > MAX_NODES as usize {
-                return Err(name.error(LayoutError::TooManyNodes));
-            }
-        }
-    }
-    Ok(())
-}
-
 fn in_order<'a>(
-    lines: impl Iterator<Item = Cursor<'a>> + Clone,
+    lines: impl Iterator<Item = Cursor<'a>>,
     names: &mut Names,
 ) -> Result<Builder, SyntaxError> {
     let mut builder = Builder::default();
     // A cyclic host file may give one long list many times.
     let mut lists: HashMap<&str, Vec<u32>> = HashMap::new();
-    // Most entries repeat the one before.
-    let mut last = None;
-    for mut word in lines.clone().flat_map(words) {
-        if names.became_many() {
-            let plain = lines.clone().flat_map(words).filter(|word| !word.rest.contains('['));
-            check_distinct(
-                plain.map(|word| word.within(word.rest.split('*').next().unwrap_or(""))),
-            )?;
-        }
+    for mut word in lines.flat_map(words) {
         let place = word;
         let mut times = 1;
         if let Some((host, count)) = word.rest.split_once('*') {
@@ -142,12 +100,7 @@ fn in_order<'a>(
                 }
             }
         } else {
-            let node = match last {
-                Some((name, node)) if name == word.rest => node,
-                _ => names.number(word.rest, word)?,
-            };
-            last = Some((word.rest, node));
-            builder.push(Block::once(node, 1, times))
+            builder.push(Block::once(names.number(word.rest, word)?, 1, times))
         };
         pushed.map_err(|error| place.error(error))?;
     }
@@ -165,15 +118,11 @@ fn words(line: Cursor<'_>) -> impl Iterator<Item = Cursor<'_>> {
 }
 
 fn by_label<'a>(
-    lines: impl Iterator<Item = Cursor<'a>> + Clone,
+    lines: impl Iterator<Item = Cursor<'a>>,
     names: &mut Names,
 ) -> Result<Runs, SyntaxError> {
     let mut runs = Runs::default();
-    for mut line in lines.clone() {
-        if names.became_many() {
-            let host = |line: Cursor<'a>| Some(line.within(line.rest.split_once(':')?.1));
-            check_distinct(lines.clone().filter_map(host))?;
-        }
+    for mut line in lines {
         let place = line;
         let rank = line.number("a rank")?;
         line.expect(':')?;
@@ -229,10 +178,6 @@ pub fn write_ranks(
     Ok(())
 }
 
-fn too_many_entries(place: Cursor<'_>) -> SyntaxError {
-    place.error(format_args!("more than the limit of {MAX_BLOCKS} entries"))
-}
-
 /// Ranges of ranks with their nodes, in any order.
 #[derive(Default)]
 struct Runs(Vec<Run>);
@@ -256,7 +201,7 @@ impl Runs {
             return Err(place.error(LayoutError::TooManyTasks));
         }
         if self.0.len() == MAX_BLOCKS {
-            return Err(too_many_entries(place));
+            return Err(place.error(format_args!("more than the limit of {MAX_BLOCKS} entries")));
         }
         self.0.push(Run { first, last, node, offset: place.offset() });
         Ok(())
@@ -284,72 +229,26 @@ impl Runs {
     }
 }
 
-/// Host names with their numbers. Its table holds hashes, so that growing it reads no name again.
-#[derive(Default)]
-struct Hosts {
-    all: Vec<(String, u32)>,
-    /// Places in `all`. A name whose hash is taken has the next free one.
-    places: HashMap<u64, u32>,
-}
-
-impl Hosts {
-    /// A name's place in `all`, or else the key under which to add it.
-    fn find(&self, name: &str) -> Result<usize, u64> {
-        let mut key = self.places.hasher().hash_one(name);
-        loop {
-            let place = *self.places.get(&key).ok_or(key)? as usize;
-            if self.all[place].0 == name {
-                return Ok(place);
-            }
-            key = key.wrapping_add(1);
-        }
-    }
-
-    fn add(&mut self, key: u64, name: &str, node: u32) {
-        self.places.insert(key, self.all.len() as u32);
-        self.all.push((name.to_owned(), node));
-    }
-}
-
 /// Numbers the nodes of a listing, which gives either numbers or names throughout.
 struct Names {
-    numbers: Hosts,
+    numbers: HashMap<String, u32>,
     /// Whether the numbers came from the caller, so that no other name is allowed.
     given: bool,
     /// Whether the hosts are to be numbered by their sorted names.
     sorted: bool,
     /// Whether the first entry was a number.
     numeric: Option<bool>,
-    /// Whether there are more names than any machine has nodes.
-    many: bool,
 }
 
 impl Names {
     fn new(hosts: Option<&[String]>, place: Cursor<'_>) -> Result<Self, SyntaxError> {
-        let mut numbers = Hosts::default();
+        let mut numbers = HashMap::new();
         for (name, node) in hosts.into_iter().flatten().zip(0..) {
-            match numbers.find(name) {
-                Ok(_) => {
-                    return Err(
-                        place.error(format_args!("{} is among the hosts twice", quoted(name)))
-                    );
-                }
-                Err(key) => numbers.add(key, name, node),
+            if numbers.insert(name.clone(), node).is_some() {
+                return Err(place.error(format_args!("{} is among the hosts twice", quoted(name))));
             }
         }
-        Ok(Self {
-            numbers,
-            given: hosts.is_some(),
-            sorted: hosts.is_none(),
-            numeric: None,
-            many: false,
-        })
-    }
-
-    /// True once, when the names are so many that they may well go on to pass the limit.
-    fn became_many(&mut self) -> bool {
-        let many = self.numbers.all.len() > MAX_NODES as usize / 8;
-        many && !std::mem::replace(&mut self.many, true)
+        Ok(Self { numbers, given: hosts.is_some(), sorted: hosts.is_none(), numeric: None })
     }
 
     fn expand(&mut self, word: Cursor<'_>) -> Result<Vec<u32>, SyntaxError> {
@@ -359,10 +258,7 @@ impl Names {
 
     fn number(&mut self, name: &str, place: Cursor<'_>) -> Result<u32, SyntaxError> {
         let numeric = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_digit());
-        let found = (!numeric).then(|| self.numbers.find(name));
-        if let (Some(Ok(at)), Some(false)) = (found, self.numeric) {
-            return Ok(self.numbers.all[at].1);
-        }
+
         if !numeric && !is_host_name(name) {
             let ranges =
                 name.starts_with(|c: char| c.is_ascii_digit()) && name.contains(['-', ';']);
@@ -372,15 +268,15 @@ impl Names {
         if *self.numeric.get_or_insert(numeric) != numeric {
             return Err(place.error("node numbers and host names are mixed"));
         }
-        let known = self.numbers.all.len() as u32;
-        let node = match found {
-            None => name.parse().unwrap_or(MAX_NODES),
-            Some(Ok(at)) => self.numbers.all[at].1,
-            Some(Err(_)) if self.given => {
+        let known = self.numbers.len() as u32;
+        let node = match self.numbers.get(name) {
+            _ if numeric => name.parse().unwrap_or(MAX_NODES),
+            Some(&node) => node,
+            None if self.given => {
                 return Err(place.error(format_args!("{} is not among the hosts", quoted(name))));
             }
-            Some(Err(key)) => {
-                self.numbers.add(key, name, known);
+            None => {
+                self.numbers.insert(name.to_owned(), known);
                 known
             }
         };
@@ -393,10 +289,11 @@ impl Names {
 
     /// Gives the names their final numbers, and the map with them.
     fn listing(self, map: ProcessMap) -> Result<Listing, LayoutError> {
-        if self.numbers.all.is_empty() {
+        if self.numbers.is_empty() {
             return Ok(Listing { map, hosts: None });
         }
-        let mut hosts = self.numbers.all;
+        let mut hosts = Vec::from_iter(self.numbers);
+        hosts.sort_unstable_by_key(|(_, node)| *node);
         if !self.sorted {
             return Ok(Listing {
                 map,

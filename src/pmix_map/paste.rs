@@ -50,14 +50,8 @@ pub(super) fn read<'a>(text: &'a str, sink: &mut impl Sink<'a>) -> Result<Cursor
 
 /// Where the first map starts.
 fn find(text: &str) -> Option<usize> {
-    let bytes = &text.as_bytes()[..text.len().min(MAX_AROUND)];
-    let may_start = |head: &[u8]| match head {
-        [b'(', b'v' | b'V', _] | [b'[', b'[', b'0'..=b'9'] | [b'{', b'"', _] => true,
-        [b'[', b'[', next] | [b'(' | b'[' | b'{', next, _] => !next.is_ascii_graphic(),
-        _ => false,
-    };
-    let mut heads = bytes.windows(3).enumerate();
-    heads.find(|(at, head)| may_start(head) && start(&text[*at..]).is_ok()).map(|(at, _)| at)
+    let brackets = text.match_indices(['(', '[', '{']).map(|(at, _)| at);
+    brackets.take_while(|at| *at < MAX_AROUND).find(|at| start(&text[*at..]).is_ok())
 }
 
 /// As much of a map as tells it from other text. Open MPI's `[[42,1],0]` is a process's name.

@@ -16,7 +16,6 @@ fn maps_and_host_lists() {
     assert_refused(cases::maps());
 }
 
-/// With so many hosts the reader counts them ahead, and then goes on.
 #[test]
 fn many_hosts_within_the_limit_are_numbered() {
     let lines = [

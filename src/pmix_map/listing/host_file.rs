@@ -7,7 +7,7 @@
 
 use topobind_node::syntax::{SyntaxError, quoted};
 
-use super::{Names, check_distinct};
+use super::Names;
 use crate::pmix_map::block::Block;
 use crate::pmix_map::builder::Builder;
 use crate::pmix_map::cursor::Cursor;
@@ -77,7 +77,7 @@ fn entry<'a>(line: &mut Cursor<'a>) -> Result<Entry<'a>, SyntaxError> {
 }
 
 pub(super) fn read<'a>(
-    lines: impl Iterator<Item = Cursor<'a>> + Clone,
+    lines: impl Iterator<Item = Cursor<'a>>,
     names: &mut Names,
 ) -> Result<Builder, SyntaxError> {
     let entries = lines.flat_map(|mut line| {
@@ -86,11 +86,9 @@ pub(super) fn read<'a>(
     let mut builder = Builder::default();
     // Whether the file is Open MPI's, and its first host that has no slots.
     let (mut has_slots, mut without_slots) = (false, None);
-    for found in entries.clone() {
+    for found in entries {
         let Entry { host, ranks, slots, for_open_mpi } = found?;
-        if names.became_many() {
-            check_distinct(entries.clone().map_while(|entry| Some(entry.ok()?.host)))?;
-        }
+
         has_slots |= for_open_mpi || slots.is_some();
         if slots.is_none() {
             without_slots = without_slots.or(Some(host));
@@ -103,7 +101,7 @@ pub(super) fn read<'a>(
             return Err(host.error("expected a host name"));
         } else if slots == Some(0) {
             continue;
-        } else if has_slots && !names.given && names.numbers.find(host.rest).is_ok() {
+        } else if has_slots && !names.given && names.numbers.contains_key(host.rest) {
             return Err(host.error("this host's slots are given twice"));
         }
         let node = names.number(host.rest, host)?;

@@ -24,9 +24,6 @@ const WRITER_LIMIT: usize = 100_000;
 /// How `check` begins a report. Within one, JSON would escape the quotes.
 const HEAD: &[u8] = b"{\"version\":1,\"node\":";
 
-/// The writer until one is named. It is not empty, since glibc compares empty vectors slowly.
-const UNNAMED: &[u8] = b" ";
-
 /// The first line of a report that is cut off, and its node.
 type Cut = (usize, Option<String>);
 
@@ -85,7 +82,7 @@ struct Splitter {
     open_bytes: usize,
     /// The bytes read since the last that belonged to a report.
     gap: usize,
-    /// Who wrote the current line: a label, a node's name after a quote, or [`UNNAMED`].
+    /// Who wrote the current line: a label, or a node's name after a quote.
     writer: Vec<u8>,
     /// Whether the rest of the line is a message, not JSON.
     skipping: bool,
@@ -189,7 +186,7 @@ pub(super) fn split(
     mut reader: impl BufRead,
     mut each: impl FnMut(&[u8], usize) -> Result<(), CompareError>,
 ) -> Result<Vec<Cut>, CompareError> {
-    let mut splitter = Splitter { writer: UNNAMED.to_vec(), ..Splitter::default() };
+    let mut splitter = Splitter::default();
     let (mut part, mut plain) = (Vec::new(), Vec::new());
     // Set from a line's first colour code on, as `jq -C` and grep write them.
     let mut colours = None;

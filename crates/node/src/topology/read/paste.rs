@@ -1,7 +1,5 @@
 //! Text as it comes out of terminals, mail and web pages.
 
-use std::borrow::Cow;
-
 use nom::Parser;
 use nom::branch::alt;
 use nom::bytes::complete::{tag, take_while_m_n};
@@ -22,30 +20,17 @@ fn control_sequence(input: &str) -> nom::IResult<&str, &str> {
 }
 
 /// The text without colours, and with plain blanks and line ends. Lines keep their numbers.
-pub(super) fn clean(text: &str) -> Cow<'_, str> {
-    let odd = |byte: u8| byte == 0x1b || byte == b'\r' || byte == b'^' || !byte.is_ascii();
-    if !text.bytes().fold(false, |found, byte| found | odd(byte))
-        && !text.contains("[0m")
-        && !text.contains("[4m")
-    {
-        return Cow::Borrowed(text);
-    }
+pub(super) fn clean(text: &str) -> String {
     let mut plain = String::with_capacity(text.len());
     let mut rest = text;
     while let Some(next) = rest.chars().next() {
-        let after = &rest[next.len_utf8()..];
-        // The grammar is tried only where its second character stands, which keeps junk cheap.
-        let may_be_control = match next {
-            '[' => matches!(after.as_bytes(), [b'0' | b'4', b'm', ..]),
-            '^' => after.starts_with("[["),
-            '\u{1b}' | '\u{241b}' | '\u{fffd}' => after.starts_with(['[', ']', '(']),
-            _ => false,
-        };
-        if may_be_control && let Ok((after, _)) = control_sequence(rest) {
+        if matches!(next, '[' | '^' | '\u{1b}' | '\u{241b}' | '\u{fffd}')
+            && let Ok((after, _)) = control_sequence(rest)
+        {
             rest = after;
             continue;
         }
-        rest = after;
+        rest = &rest[next.len_utf8()..];
         match next {
             '\r' if rest.starts_with(['\r', '\n']) => {}
             '\r' => plain.push('\n'),
@@ -54,43 +39,13 @@ pub(super) fn clean(text: &str) -> Cow<'_, str> {
             _ => plain.push(next),
         }
     }
-    Cow::Owned(plain)
+    plain
 }
 
 /// The lines that hold something, without their indentation or a mail's quote marks.
-pub(super) fn lines(text: &str) -> Lines<'_> {
-    Lines(text)
-}
-
-/// It looks at bytes itself: `str::lines` takes several times as long over short lines.
-#[derive(Clone)]
-pub(super) struct Lines<'a>(&'a str);
-
-fn is_margin(byte: u8) -> bool {
-    matches!(byte, b' ' | b'\t' | b'>' | b'\n')
-}
-
-impl<'a> Iterator for Lines<'a> {
-    type Item = &'a str;
-
-    fn next(&mut self) -> Option<&'a str> {
-        let text = std::mem::take(&mut self.0);
-        let text = &text[text.bytes().position(|byte| !is_margin(byte))?..];
-        let line;
-        (line, self.0) =
-            text.split_at(text.bytes().position(|byte| byte == b'\n').unwrap_or(text.len()));
-        Some(line)
-    }
-}
-
-impl DoubleEndedIterator for Lines<'_> {
-    fn next_back(&mut self) -> Option<Self::Item> {
-        let text = std::mem::take(&mut self.0);
-        let last = text.bytes().rposition(|byte| !is_margin(byte))?;
-        let start = text.as_bytes()[..last].iter().rposition(|byte| *byte == b'\n').unwrap_or(0);
-        self.0 = &text[..start];
-        Lines(&text[start..]).next()
-    }
+pub(super) fn lines(text: &str) -> impl DoubleEndedIterator<Item = &str> + Clone {
+    let lines = text.split('\n').map(|line| line.trim_start_matches([' ', '\t', '>']));
+    lines.filter(|line| !line.is_empty())
 }
 
 /// Where `part`, a slice of `text`, begins in it.

@@ -129,8 +129,7 @@ impl Facts {
                 "only the topobind command reads archives; unpack it, or make a snapshot with topobind topo --json",
             ));
         }
-        let decoded = decode(bytes);
-        let text = &*paste::clean(&decoded);
+        let text = &paste::clean(&decode(bytes));
         let Some(start) = document(text) else {
             return smi::read(text)?.ok_or_else(|| match paste::lines(text).next() {
                 None => Error::new("it is empty"),

@@ -203,12 +203,7 @@ pub(super) fn from_first_column(line: &str) -> Option<&str> {
 
 /// Whether a line ends in cells, as the second half of a wrapped row does.
 fn ends_in_cell(line: &str) -> bool {
-    let line = line.trim_end_matches(is_gap);
-    // No cell has a small letter, and that settles most of a log's lines at once.
-    if line.ends_with(|c: char| c.is_ascii_lowercase()) {
-        return false;
-    }
-    let last = line.rsplit(is_gap).next().unwrap_or_default();
+    let last = line.trim_end_matches(is_gap).rsplit(is_gap).next().unwrap_or_default();
     let list = take_while1(|c: char| c.is_ascii_digit() || c == ',' || c == '-');
     last.contains(|c: char| c.is_ascii_alphanumeric())
         && (many0_count(alt((link, list, amd_cell))), eof).parse(last).is_ok()
