@@ -172,10 +172,27 @@ fn refusals(directory: &Path) {
     }
 }
 
+/// Every rank reads the node for itself, so a partitioned node must not be slow to read.
+fn exec_on_partitions(directory: &Path) {
+    section("`topobind exec --bind topo:for=mpi`: time added to a rank's start");
+    let tree = sysfs::mi300x(&directory.join("partitioned"), 8, 8);
+    let mut exec = Command::new(report::PROGRAM);
+    exec.args(["exec", "--bind", "topo:for=mpi", "--sysroot"])
+        .arg(tree.root())
+        .args(["--", "/bin/true"]);
+    exec.env("OMPI_COMM_WORLD_LOCAL_RANK", "1").env("OMPI_COMM_WORLD_LOCAL_SIZE", "64");
+    let [with, without] = [exec, Command::new("/bin/true")].map(|mut command| {
+        report::times(301, || assert!(command.output().unwrap().status.success()))[150]
+    });
+    let added = with.saturating_sub(without);
+    row_under("64 partitions read from sysfs, 64 ranks", added, "", Duration::from_millis(10));
+}
+
 fn main() {
     let directory = tempfile::tempdir().unwrap();
 
     sources(directory.path());
+    exec_on_partitions(directory.path());
     growth();
     refusals(directory.path());
 }
