@@ -9,6 +9,9 @@ use topobind_node::topology::{Facts, Topology, limits};
 use crate::failure::Failure;
 use crate::input;
 
+/// How long NVML may take before the PCI tree decides.
+pub const NVML_TIMEOUT: Duration = Duration::from_secs(20);
+
 #[derive(clap::Args, Clone, Debug)]
 pub struct NodeArgs {
     /// The node to work on, instead of this one
@@ -23,14 +26,6 @@ pub struct NodeArgs {
     /// Read the running node's /sys and /proc below this directory
     #[arg(long, value_name = "DIR", default_value = "/", hide = true)]
     sysroot: PathBuf,
-
-    /// How long to wait for NVML before falling back to the PCI tree
-    #[arg(long, value_name = "MILLISECONDS", default_value_t = 20_000, hide = true)]
-    nvml_timeout: u64,
-
-    /// Exit with status 3 instead of falling back to the PCI tree
-    #[arg(long, hide = true)]
-    require_nvml: bool,
 }
 
 impl NodeArgs {
@@ -53,8 +48,16 @@ impl NodeArgs {
 
     /// Reads the node, and warns of what its sources lack. The running node may have no GPU.
     pub fn load(&self) -> Result<Topology, Failure> {
+        self.load_with(NVML_TIMEOUT, false)
+    }
+
+    /// The same with a limit of its own for NVML, whose failure is an error if it is `required`.
+    pub fn load_with(&self, timeout: Duration, required: bool) -> Result<Topology, Failure> {
         let node = if self.sources.is_empty() {
-            self.discover()?
+            match topobind_gpu::discovery::discover_with_nvml(&self.sysroot, timeout)? {
+                (_, Some(cause)) if required => return Err(Failure::untested(cause)),
+                (node, _) => node,
+            }
         } else {
             Facts::merge_all(self.sources.iter().map(|source| read(source)))?
         };
@@ -66,21 +69,11 @@ impl NodeArgs {
     /// Also gives why NVML was not used, if it should have been.
     pub fn load_running(&self) -> Result<(Topology, Option<String>), Failure> {
         if self.sources.is_empty() {
-            let limit = Duration::from_millis(self.nvml_timeout);
-            let (node, fault) = topobind_gpu::discovery::discover_with_nvml(&self.sysroot, limit)?;
+            let (node, fault) =
+                topobind_gpu::discovery::discover_with_nvml(&self.sysroot, NVML_TIMEOUT)?;
             return Ok((node, fault.map(|cause| cause.to_string())));
         }
         Ok((Facts::merge_all_on(&self.sysroot, self.sources.iter().map(|it| read(it)))?, None))
-    }
-
-    fn discover(&self) -> Result<Topology, Failure> {
-        match topobind_gpu::discovery::discover_with_nvml(
-            &self.sysroot,
-            Duration::from_millis(self.nvml_timeout),
-        )? {
-            (_, Some(cause)) if self.require_nvml => Err(Failure::untested(cause)),
-            (node, _) => Ok(node),
-        }
     }
 }
 

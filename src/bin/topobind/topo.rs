@@ -4,11 +4,13 @@ pub mod cores;
 mod gres;
 mod table;
 
+use std::time::Duration;
+
 use topobind::picture;
 use topobind_node::topology::Topology;
 
 use crate::failure::{Exit, Failure};
-use crate::node::NodeArgs;
+use crate::node::{NVML_TIMEOUT, NodeArgs};
 use crate::output;
 
 #[derive(clap::Args)]
@@ -29,6 +31,14 @@ pub struct Args {
     /// Slurm 24.11 and later may drain a node whose Cores= are neither one socket nor all.
     #[arg(long, value_enum, value_name = "PART")]
     socket: Option<gres::Socket>,
+
+    /// How long to wait for NVML before falling back to the PCI tree
+    #[arg(long, value_name = "MILLISECONDS", hide = true)]
+    nvml_timeout: Option<u64>,
+
+    /// Exit with status 3 instead of falling back to the PCI tree
+    #[arg(long, hide = true)]
+    require_nvml: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -45,7 +55,8 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
     if args.socket.is_some() && args.format != Format::Gres {
         return Err(Failure::usage("--socket goes with --format gres"));
     }
-    let node = args.node.load()?;
+    let timeout = args.nvml_timeout.map_or(NVML_TIMEOUT, Duration::from_millis);
+    let node = args.node.load_with(timeout, args.require_nvml)?;
     match args.format {
         _ if args.json => output::json(&node)?,
         Format::Table => output::line(table::describe(&node))?,
