@@ -1,4 +1,4 @@
-//! `cores=` and `cpus=near`: dealing out a step's CPUs.
+//! `cores=` and `cpus=near`: allocating a step's CPUs.
 //!
 //! Each criterion only breaks the ties of those above it:
 //!
@@ -6,12 +6,12 @@
 //! 2. The fewest tasks that span NUMA nodes.
 //! 3. The least total distance from each task's GPUs to its CPUs.
 
-mod deal;
+mod allocation;
 mod fit;
 mod pool;
 mod search;
 
-use deal::{Deal, Dealer, Need, Nodes};
+use allocation::{Allocation, Allocator, Need, Nodes};
 use pool::{Pool, Units};
 use topobind_node::idset::IdSet;
 use topobind_node::topology::{GpuIndex, Topology};
@@ -48,7 +48,7 @@ pub(super) struct Shares<'a> {
     pub came_divided: bool,
     /// Whether the tasks came with the whole pool between them.
     pub has_no_spare: bool,
-    /// 1, unless single threads are dealt.
+    /// 1, unless single threads are allocated.
     units_per_core: usize,
     /// What the request asks for and does not get.
     pub shortfall: Option<String>,
@@ -133,7 +133,7 @@ impl<'a> Shares<'a> {
 
     /// Masks that divide the pool into even blocks, as `-c` would.
     pub(super) fn blocks(&self) -> Vec<IdSet> {
-        let mut units = self.pool.lots.iter().flat_map(|lot| lot.units.iter().copied());
+        let mut units = self.pool.groups.iter().flat_map(|group| group.units.iter().copied());
         let mut masks = vec![IdSet::new(); self.step.tasks.len()];
         let shares = even_shares(self.pool.units.len(), self.quotas.len());
         for ((task, _), share) in self.quotas.iter().zip(shares) {
@@ -143,7 +143,7 @@ impl<'a> Shares<'a> {
     }
 
     /// The best masks for tasks with these GPUs, which are places among the step's.
-    pub(super) fn deal(&self, gpus: &[&[usize]]) -> Option<Masks> {
+    pub(super) fn allocate(&self, gpus: &[&[usize]]) -> Option<Masks> {
         let limits = if self.auto { self.auto_limits(gpus) } else { vec![usize::MAX; gpus.len()] };
         let need = |&(task, quota): &(usize, usize)| {
             let distance = |cpu: u32| -> Cost {
@@ -152,7 +152,7 @@ impl<'a> Shares<'a> {
                     .map(|gpu| Cost::from(self.localities.of(*gpu).distance(cpu)))
                     .sum()
             };
-            let distance = self.pool.lots.iter().map(|lot| distance(lot.sample)).collect();
+            let distance = self.pool.groups.iter().map(|group| distance(group.sample)).collect();
             Need { quota: quota.min(limits[task]), distance }
         };
         let needs: Vec<Need> = self.quotas.iter().map(need).collect();
@@ -162,16 +162,21 @@ impl<'a> Shares<'a> {
             used.map(|(at, _)| 1 << at).sum()
         };
         let before: Vec<Nodes> = self.quotas.iter().map(nodes_before).collect();
-        let (deal, optimal) = search::best(&Dealer::new(&self.pool, &needs), &before)?;
+        let (allocation, optimal) = search::best(&Allocator::new(&self.pool, &needs), &before)?;
 
-        let cpus = self.hand_out(&deal);
+        let cpus = self.hand_out(&allocation);
         let lacking = self.quotas.iter().zip(&needs).map(|((_, due), need)| due - need.quota).sum();
         let is_remote = |(gpus, cpus): (&&[usize], &IdSet)| {
             gpus.iter().any(|gpu| self.localities.of(*gpu).is_remote(cpus))
         };
         Some(Masks {
             optimal,
-            score: (deal.spread.widest, deal.spread.spanning, lacking, deal.distance),
+            score: (
+                allocation.spread.widest,
+                allocation.spread.spanning,
+                lacking,
+                allocation.distance,
+            ),
             cramped: lacking > 0 || gpus.iter().zip(&cpus).any(is_remote),
             cpus,
         })
@@ -179,25 +184,25 @@ impl<'a> Shares<'a> {
 
     /// How many cores every task could have in its GPUs' NUMA nodes.
     pub(super) fn near_cores(&self, gpus: &[&[usize]]) -> usize {
-        let fewest = self.homes(gpus).iter().flatten().map(|home| home.in_pool).min();
+        let fewest = self.near_shares(gpus).iter().flatten().map(|share| share.in_pool).min();
         fewest.unwrap_or(0).min(self.pool.units.len() / gpus.len()) / self.units_per_core
     }
 
     /// The most cores that each task gets under `cores=auto`.
     fn auto_limits(&self, gpus: &[&[usize]]) -> Vec<usize> {
         let even = self.pool.units.len() / gpus.len();
-        let limit = |home: &Option<Home>| match home {
+        let limit = |share: &Option<NearCores>| match share {
             None => even,
             // Where Slurm gave the step mostly other cores, far ones are better than very few.
-            Some(home) if 2 * home.in_pool < home.in_machine.min(even) => home.in_machine,
-            Some(home) => home.in_pool.max(1),
+            Some(share) if 2 * share.in_pool < share.in_machine.min(even) => share.in_machine,
+            Some(share) => share.in_pool.max(1),
         };
-        self.homes(gpus).iter().map(limit).collect()
+        self.near_shares(gpus).iter().map(limit).collect()
     }
 
     /// What each task's GPUs' NUMA nodes hold for it, if they are known. A node is divided among
     /// the tasks by how many GPUs they have there.
-    fn homes(&self, gpus: &[&[usize]]) -> Vec<Option<Home>> {
+    fn near_shares(&self, gpus: &[&[usize]]) -> Vec<Option<NearCores>> {
         let numa = self.topology.numa();
         let place = |(gpu, _): &(GpuIndex, String)| {
             let id = self.topology.gpu(*gpu).numa;
@@ -212,30 +217,30 @@ impl<'a> Shares<'a> {
             .for_each(|at| users[at] += 1);
         let threads = self.topology.cores().first().map_or(1, IdSet::len).max(1);
 
-        let home = |own: &&[usize]| {
-            let mut home = None;
+        let share = |own: &&[usize]| {
+            let mut share = None;
             for (at, node) in numa.iter().enumerate() {
                 let held = own.iter().filter(|gpu| node_of[**gpu] == Some(at)).count();
                 if held > 0 {
-                    let home: &mut Home = home.get_or_insert_default();
+                    let share: &mut NearCores = share.get_or_insert_default();
                     let pooled = self.pool.nodes.iter().find(|part| part.id == Some(node.id));
-                    home.in_pool += pooled.map_or(0, |part| part.room) * held / users[at];
-                    home.in_machine += node.cpus.len() / threads * held / users[at];
+                    share.in_pool += pooled.map_or(0, |part| part.room) * held / users[at];
+                    share.in_machine += node.cpus.len() / threads * held / users[at];
                 }
             }
-            home
+            share
         };
-        gpus.iter().map(home).collect()
+        gpus.iter().map(share).collect()
     }
 
-    /// Picks each task's units from the lots, in order. Spare units are passed over where that
+    /// Picks each task's units from the groups, in order. Spare units are passed over where that
     /// keeps a task within fewer L3 caches.
-    fn hand_out(&self, deal: &Deal) -> Vec<IdSet> {
-        let lots = &self.pool.lots;
+    fn hand_out(&self, allocation: &Allocation) -> Vec<IdSet> {
+        let groups = &self.pool.groups;
         let mut masks = vec![IdSet::new(); self.step.tasks.len()];
-        for (at, lot) in lots.iter().enumerate() {
-            let amounts = || deal.amounts[at..].iter().step_by(lots.len()).copied();
-            let mut stock = &lot.units[..];
+        for (at, group) in groups.iter().enumerate() {
+            let amounts = || allocation.amounts[at..].iter().step_by(groups.len()).copied();
+            let mut stock = &group.units[..];
             let mut spare = stock.len() - amounts().sum::<usize>();
             for ((task, _), amount) in self.quotas.iter().zip(amounts()) {
                 let skipped = self.to_next_cache(stock, amount, spare);
@@ -273,7 +278,7 @@ impl<'a> Shares<'a> {
 
 /// A task's share of the cores in its GPUs' NUMA nodes.
 #[derive(Default)]
-struct Home {
+struct NearCores {
     in_pool: usize,
     in_machine: usize,
 }

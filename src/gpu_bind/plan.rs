@@ -221,7 +221,7 @@ fn with_cores(
 ) -> (Solution, Option<Masks>) {
     let attempt = |step: &Step| {
         let solution = solve(step);
-        let masks = shares.deal(&solution.by_task(step.tasks.len()));
+        let masks = shares.allocate(&solution.by_task(step.tasks.len()));
         (solution, masks)
     };
     let score = |(_, masks): &(Solution, Option<Masks>)| masks.as_ref().map(|masks| masks.score);

@@ -18,14 +18,14 @@ const FINEST: usize = 1 << 24;
 
 /// The place of one task in a plan or, where `view=all` makes tasks share a GPU, of all of those.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Seat {
+pub(super) struct Slot {
     /// How many GPUs it takes. Sizes differ by one at most, and the larger come first.
     pub size: usize,
     /// Its row in [`Problem::distance`].
     pub row: usize,
-    /// How many pairs of consecutive ranks join it to the seat before.
+    /// How many pairs of consecutive ranks join it to the slot before.
     pub to_previous: Cost,
-    /// How many more join it to the first seat.
+    /// How many more join it to the first slot.
     pub to_first: Cost,
 }
 
@@ -70,9 +70,9 @@ pub(super) struct Problem {
     pub required: Vec<bool>,
     /// For each GPU, how many partitions of its package the step has. 0 if all GPUs are taken.
     pub siblings: Vec<Cost>,
-    /// The distinct rows of distances from a seat to each GPU.
+    /// The distinct rows of distances from a slot to each GPU.
     pub distance: Vec<Vec<Cost>>,
-    pub seats: Vec<Seat>,
+    pub slots: Vec<Slot>,
 }
 
 impl Problem {
@@ -97,40 +97,40 @@ impl Problem {
             View::Own => sizes.len(),
         };
         let (distance, rows) = distances(step, localities, count);
-        let seat = |(&size, row)| Seat { size, row, to_previous: 0, to_first: 0 };
-        let mut seats: Vec<Seat> = sizes.iter().zip(rows).map(seat).collect();
+        let slot = |(&size, row)| Slot { size, row, to_previous: 0, to_first: 0 };
+        let mut slots: Vec<Slot> = sizes.iter().zip(rows).map(slot).collect();
         for (from, to) in step.neighbours().map(|(from, to)| (from % count, to % count)) {
             if to > 0 {
-                seats[to].to_previous += 1;
+                slots[to].to_previous += 1;
             } else if from > 0 {
-                seats[from].to_first += 1;
+                slots[from].to_first += 1;
             }
         }
-        Self { cost, required, siblings: siblings.collect(), distance, seats }
+        Self { cost, required, siblings: siblings.collect(), distance, slots }
     }
 
     pub(super) fn gpus(&self) -> usize {
         self.cost.len()
     }
 
-    /// Whether there are more seats than GPUs.
+    /// Whether there are more slots than GPUs.
     pub(super) fn is_shared(&self) -> bool {
-        self.seats.len() > self.gpus()
+        self.slots.len() > self.gpus()
     }
 
-    /// The fewest and the most seats that a GPU may serve.
+    /// The fewest and the most slots that a GPU may serve.
     pub(super) fn load(&self, gpu: usize) -> (usize, usize) {
         match self.is_shared() {
-            true => (self.seats.len() / self.gpus(), self.seats.len().div_ceil(self.gpus())),
+            true => (self.slots.len() / self.gpus(), self.slots.len().div_ceil(self.gpus())),
             false => (usize::from(self.required[gpu]), 1),
         }
     }
 
-    /// What a seat's cost is multiplied by to give its mean, on a scale common to both sizes.
+    /// What a slot's cost is multiplied by to give its mean, on a scale common to both sizes.
     pub(super) fn mean_factor(&self, size: usize) -> Cost {
-        let ends = [self.seats.first(), self.seats.last()];
-        let other = ends.into_iter().flatten().find(|seat| seat.size != size);
-        other.map_or(1, |seat| pairs(seat.size).max(1))
+        let ends = [self.slots.first(), self.slots.last()];
+        let other = ends.into_iter().flatten().find(|slot| slot.size != size);
+        other.map_or(1, |slot| pairs(slot.size).max(1))
     }
 
     /// A weight that outweighs any sum of [`Self::siblings`], for the criterion above it.
@@ -138,7 +138,7 @@ impl Problem {
         self.siblings.iter().sum::<Cost>() + 1
     }
 
-    /// Kinds the GPUs by how they look to the seats, links aside.
+    /// Kinds the GPUs by how they look to the slots, links aside.
     pub(super) fn columns(&self) -> Kinds {
         classify(self.gpus(), |a, b| {
             (self.required[a], self.siblings[a]) == (self.required[b], self.siblings[b])
@@ -171,8 +171,8 @@ fn pair_cost(topology: &Topology, weights: Weights, a: GpuIndex, b: GpuIndex) ->
     }
 }
 
-/// The distinct rows of distances, and the row of each seat. Task `t` sits in seat `t % seats`.
-fn distances(step: &Step, localities: &Localities, seats: usize) -> (Vec<Vec<Cost>>, Vec<usize>) {
+/// The distinct rows of distances, and the row of each slot. Task `t` sits in slot `t % slots`.
+fn distances(step: &Step, localities: &Localities, slots: usize) -> (Vec<Vec<Cost>>, Vec<usize>) {
     let common = |scale: usize, count: usize| match scale {
         FINEST => FINEST,
         _ => (scale / gcd(scale, count) * count).min(FINEST),
@@ -182,9 +182,9 @@ fn distances(step: &Step, localities: &Localities, seats: usize) -> (Vec<Vec<Cos
     let mut known = BTreeMap::new();
     let mut distinct = Vec::new();
     let mut row = vec![0; localities.distinct.len()];
-    let mut row_of = |seat: usize| {
+    let mut row_of = |slot: usize| {
         row.fill(0);
-        for (_, cpus) in step.tasks[seat..].iter().step_by(seats) {
+        for (_, cpus) in step.tasks[slot..].iter().step_by(slots) {
             let count = cpus.len().max(1);
             for (cell, locality) in row.iter_mut().zip(&localities.distinct) {
                 *cell += (locality.total(cpus) * scale / count) as Cost;
@@ -196,7 +196,7 @@ fn distances(step: &Step, localities: &Localities, seats: usize) -> (Vec<Vec<Cos
             distinct.len() - 1
         })
     };
-    let rows = (0..seats).map(&mut row_of).collect();
+    let rows = (0..slots).map(&mut row_of).collect();
     (distinct, rows)
 }
 

@@ -7,8 +7,8 @@
 //! | Criteria | Module | State |
 //! |---|---|---|
 //! | 1, 2 | `links` | free GPUs and tasks left, in no order; GPUs differ only by their links |
-//! | 3 | `seating::distance` | the same, but GPUs and tasks also differ by their CPUs |
-//! | 4, 5 | `seating::ring` | tasks in rank order, and the GPUs of the previous and the first |
+//! | 3 | `matching::distance` | the same, but GPUs and tasks also differ by their CPUs |
+//! | 4, 5 | `matching::ring` | tasks in rank order, and the GPUs of the previous and the first |
 //!
 //! So the hardest part runs where symmetry is greatest, and ties are never listed. Where the work
 //! limit ends a search, and for criterion 4 with many tasks, `local` improves a plan by exchanges.
@@ -34,8 +34,8 @@ mod groups;
 mod levels;
 mod links;
 mod local;
+mod matching;
 mod memo;
-mod seating;
 mod small;
 mod start;
 pub(super) mod traffic;
@@ -43,7 +43,7 @@ pub(super) mod traffic;
 use classes::Classes;
 use levels::Levels;
 use links::Links;
-use seating::{Goal, Seating};
+use matching::{Goal, Matching};
 
 use super::problem::{Cost, Matrix, Problem};
 use super::work::{Exhausted, Work};
@@ -54,10 +54,10 @@ const SEARCH_STEPS: usize = 60_000_000;
 /// fault.
 const LOCAL_STEPS: usize = 20_000_000;
 const RING_STEPS: usize = 1_000_000;
-/// With more seats than this, criterion 4 is only improved locally.
+/// With more slots than this, criterion 4 is only improved locally.
 const EXACT_RING: usize = 8;
 
-/// The GPUs of each seat, rising.
+/// The GPUs of each slot, rising.
 pub(super) type Groups = Vec<Vec<usize>>;
 
 pub(super) struct Solution {
@@ -67,7 +67,7 @@ pub(super) struct Solution {
 }
 
 impl Solution {
-    /// The GPUs of each task. Under `view=all` there may be fewer seats, and then they go round.
+    /// The GPUs of each task. Under `view=all` there may be fewer slots, and then they go round.
     pub(super) fn by_task(&self, tasks: usize) -> Vec<&[usize]> {
         self.groups.iter().map(Vec::as_slice).cycle().take(tasks).collect()
     }
@@ -78,13 +78,13 @@ fn tolerated(worst: Cost) -> Cost {
     worst + (i128::from(worst) * 15 / 100) as Cost
 }
 
-/// Solves a problem that has a seat, a GPU, and room for what is required.
+/// Solves a problem that has a slot, a GPU, and room for what is required.
 pub(super) fn solve(problem: &Problem) -> Solution {
     let work = Work::new(SEARCH_STEPS);
-    let many = problem.seats.len() > EXACT_RING;
-    if many && problem.seats[0].size == 1 {
+    let many = problem.slots.len() > EXACT_RING;
+    if many && problem.slots[0].size == 1 {
         let mut solution = start::nearest(problem, &work);
-        local::polish(problem, &mut solution, 0, &Work::new(RING_STEPS));
+        local::improve(problem, &mut solution, 0, &Work::new(RING_STEPS));
         return solution;
     }
     if problem.is_shared() {
@@ -101,32 +101,33 @@ pub(super) fn solve(problem: &Problem) -> Solution {
 fn search(problem: &Problem, work: &Work) -> Result<Solution, Exhausted> {
     let by_links = Classes::new(problem, |gpu| usize::from(problem.required[gpu]));
     let mut levels = Levels::new(&by_links);
-    let floors = levels.floors(&by_links, problem.seats[0].size);
+    let floors = levels.floors(&by_links, problem.slots[0].size);
     let links = Links::settle(problem, &by_links, (levels, &floors), work)?;
     let worst = links.tolerated;
     let columns = problem.columns();
     let classes = Classes::new(problem, |gpu| columns.of[gpu]);
-    let mut seating = Seating::new(problem, &classes, &columns, links, work)?;
+    let mut matching = Matching::new(problem, &classes, &columns, links, work)?;
 
     let mut reached = Goal::Links;
     let goals = [Goal::Distance, Goal::Ring];
-    for goal in &goals[..if problem.seats.len() > EXACT_RING { 1 } else { 2 }] {
+    for goal in &goals[..if problem.slots.len() > EXACT_RING { 1 } else { 2 }] {
         work.allow(SEARCH_STEPS);
-        if seating.settle(*goal).is_err() {
+        if matching.settle(*goal).is_err() {
             break;
         }
         reached = *goal;
     }
     work.allow(SEARCH_STEPS);
-    let mut solution = Solution { groups: seating.walk(reached)?, optimal: reached != Goal::Links };
+    let mut solution =
+        Solution { groups: matching.walk(reached)?, optimal: reached != Goal::Links };
     if reached != Goal::Ring {
         let steps = if solution.optimal { RING_STEPS } else { LOCAL_STEPS };
-        local::polish(problem, &mut solution, worst, &Work::new(steps));
+        local::improve(problem, &mut solution, worst, &Work::new(steps));
     }
     Ok(solution)
 }
 
-/// Solves for a few seats on fewer GPUs, as if each GPU were as many as the seats it may serve.
+/// Solves for a few slots on fewer GPUs, as if each GPU were as many as the slots it may serve.
 fn solve_shared(problem: &Problem) -> Solution {
     let (least, most) = problem.load(0);
     let copies = 0..problem.gpus() * most;
@@ -136,7 +137,7 @@ fn solve_shared(problem: &Problem) -> Solution {
         required: copies.clone().map(|copy| least < most && copy % most < least).collect(),
         siblings: spread(&problem.siblings),
         distance: problem.distance.iter().map(spread).collect(),
-        seats: problem.seats.clone(),
+        slots: problem.slots.clone(),
     });
     solution.groups.iter_mut().flatten().for_each(|copy| *copy /= most);
     solution
@@ -149,7 +150,7 @@ mod tests {
     use proptest::sample::select;
 
     use super::*;
-    use crate::gpu_bind::problem::Seat;
+    use crate::gpu_bind::problem::Slot;
     use crate::gpu_bind::split::even_shares;
 
     prop_compose! {
@@ -159,22 +160,22 @@ mod tests {
             costs in prop_oneof![vec(select(&[20, 22, 100][..]), 64), vec(select(&[5, 10, 11, 20, 22][..]), 64)],
             mesh in any::<bool>(),
             distances in vec(vec(0..3 as Cost, 8), 1..4),
-            seats in vec((0..12usize, select(&[1, 1, 1, 1, 1, 1, 1, 0][..])), 1..=8),
+            slots in vec((0..12usize, select(&[1, 1, 1, 1, 1, 1, 1, 0][..])), 1..=8),
             each in 0..4usize,
             required in vec(prop::bool::weighted(0.1), 8),
         ) -> Problem {
-            let sizes = if each * seats.len() > 8 || each == 0 { even_shares(8, seats.len()) } else { vec![each; seats.len()] };
+            let sizes = if each * slots.len() > 8 || each == 0 { even_shares(8, slots.len()) } else { vec![each; slots.len()] };
             let taken: usize = sizes.iter().sum();
             let cost = |a: usize, b: usize| match (sorts[a].min(sorts[b]), sorts[a].max(sorts[b])) {
                 _ if a == b => 0,
                 (x, y) if mesh => if x == y { 5 } else { 20 },
                 (x, y) => costs[8 * x + y],
             };
-            let seat = |at: usize| Seat {
+            let slot = |at: usize| Slot {
                 size: sizes[at],
-                row: seats[at].0 % distances.len(),
-                to_previous: if at > 0 { seats[at].1 } else { 0 },
-                to_first: if at > 0 && at + 1 == seats.len() { seats[0].1 } else { 0 },
+                row: slots[at].0 % distances.len(),
+                to_previous: if at > 0 { slots[at].1 } else { 0 },
+                to_first: if at > 0 && at + 1 == slots.len() { slots[0].1 } else { 0 },
             };
             let spare = taken < 8;
             Problem {
@@ -182,7 +183,7 @@ mod tests {
                 required: (0..8).map(|gpu| spare && required[gpu] && required[..gpu].iter().filter(|it| **it).count() < taken).collect(),
                 siblings: sorts.iter().map(|sort| Cost::from(spare && *sort == 0)).collect(),
                 distance: distances.iter().map(|row| sorts.iter().map(|sort| row[sort / 2]).collect()).collect(),
-                seats: (0..seats.len()).map(seat).collect(),
+                slots: (0..slots.len()).map(slot).collect(),
             }
         }
     }

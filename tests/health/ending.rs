@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use topobind_gpu::check::judge::criteria::Criteria;
 use topobind_gpu::check::probe::Stop;
-use topobind_gpu::check::records::carry::Leftovers;
+use topobind_gpu::check::records::carry::PendingTransfers;
 use topobind_gpu::check::run::procedure::Procedure;
 use topobind_gpu::check::subject::Route;
 use topobind_node::sys::store::Store;
@@ -107,7 +107,7 @@ fn a_driver_that_is_slow_to_start_is_no_hang() {
 #[test]
 fn what_is_left_at_the_deadline_goes_first_next_time() {
     let topology = machine_of("dgx-h100");
-    let (criteria, mut leftovers) = (Criteria::new(&topology), Leftovers::default());
+    let (criteria, mut leftovers) = (Criteria::new(&topology), PendingTransfers::default());
     let mut seen = BTreeSet::new();
     // 16 routes between GPUs and 16 with the host.
     while seen.len() < 32 {

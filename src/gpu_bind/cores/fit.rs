@@ -1,17 +1,17 @@
 //! Greedy choices of the tasks' NUMA nodes, for the search to start from.
 
-use super::deal::{Dealer, Nodes};
+use super::allocation::{Allocator, Nodes};
 
 /// Each task in turn takes the nearest node that still holds it. Those that none holds then
 /// take the fullest nodes.
-pub(super) fn first_fit(dealer: &Dealer<'_>) -> Vec<Nodes> {
-    let (needs, mut rooms) = (dealer.needs, dealer.pool.rooms());
+pub(super) fn first_fit(allocator: &Allocator<'_>) -> Vec<Nodes> {
+    let (needs, mut rooms) = (allocator.needs, allocator.pool.rooms());
     let mut chosen = vec![0; needs.len()];
     // Those that fit in their nearest node go first, so that no remote task displaces them.
     for first in [true, false] {
         for (task, need) in needs.iter().enumerate() {
-            let lots = |node: usize| dealer.pool.nodes[node].lots.clone();
-            let distance = |node: &usize| need.distance[lots(*node)].iter().min();
+            let groups = |node: usize| allocator.pool.nodes[node].groups.clone();
+            let distance = |node: &usize| need.distance[groups(*node)].iter().min();
             let nearest = need.distance.iter().min();
             let open = (0..rooms.len()).filter(|node| rooms[*node] >= need.quota);
             if let Some(node) = open.min_by_key(distance)
@@ -38,8 +38,8 @@ pub(super) fn first_fit(dealer: &Dealer<'_>) -> Vec<Nodes> {
 }
 
 /// The tasks one after another through the nodes, which spans few where the pool has no slack.
-pub(super) fn next_fit(dealer: &Dealer<'_>) -> Vec<Nodes> {
-    let (mut rooms, mut node) = (dealer.pool.rooms(), 0);
+pub(super) fn next_fit(allocator: &Allocator<'_>) -> Vec<Nodes> {
+    let (mut rooms, mut node) = (allocator.pool.rooms(), 0);
     let mut take = |mut due: usize| {
         let mut nodes = 0;
         while due > 0 {
@@ -51,5 +51,5 @@ pub(super) fn next_fit(dealer: &Dealer<'_>) -> Vec<Nodes> {
         }
         nodes
     };
-    dealer.needs.iter().map(|need| take(need.quota)).collect()
+    allocator.needs.iter().map(|need| take(need.quota)).collect()
 }

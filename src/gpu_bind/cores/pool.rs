@@ -1,4 +1,4 @@
-//! The CPUs to deal out, sorted by what tells them apart.
+//! The CPUs to allocate, sorted by what tells them apart.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ use crate::gpu_bind::locality::Localities;
 /// The most NUMA nodes that are told apart. Further ones count as one, with the CPUs of no node.
 const MOST_NODES: usize = 63;
 
-/// What is dealt as a whole: cores or, where the tasks' counts are not whole cores, threads.
+/// What is allocated as a whole: cores or, where the tasks' counts are not whole cores, threads.
 #[derive(Default)]
 pub(super) struct Units {
     cpus: Vec<u32>,
@@ -67,7 +67,7 @@ impl Units {
 }
 
 /// Units in one NUMA node that are equally far from every GPU.
-pub(super) struct Lot {
+pub(super) struct CpuGroup {
     /// Its place in [`Pool::nodes`].
     pub node: usize,
     /// One of its CPUs.
@@ -81,15 +81,15 @@ pub(super) struct Node {
     pub cpus: IdSet,
     /// How many units it has.
     pub room: usize,
-    /// Its part of [`Pool::lots`].
-    pub lots: Range<usize>,
+    /// Its part of [`Pool::groups`].
+    pub groups: Range<usize>,
 }
 
 pub(super) struct Pool {
     pub units: Units,
     /// Those that have a unit.
     pub nodes: Vec<Node>,
-    pub lots: Vec<Lot>,
+    pub groups: Vec<CpuGroup>,
 }
 
 impl Pool {
@@ -99,15 +99,15 @@ impl Pool {
         cpus: &IdSet,
         units: Units,
     ) -> Self {
-        let (mut nodes, mut lots) = (Vec::new(), Vec::new());
+        let (mut nodes, mut groups) = (Vec::new(), Vec::new());
         let mut rest = cpus.clone();
-        let mut homes = topology.numa().iter().filter(|numa| numa.cpus.overlap(cpus) > 0);
+        let mut numa_nodes = topology.numa().iter().filter(|numa| numa.cpus.overlap(cpus) > 0);
         while !rest.is_empty() {
-            let home = if nodes.len() < MOST_NODES { homes.next() } else { None };
-            let within = home.map_or_else(|| rest.clone(), |home| rest.intersection(&home.cpus));
+            let numa = if nodes.len() < MOST_NODES { numa_nodes.next() } else { None };
+            let within = numa.map_or_else(|| rest.clone(), |numa| rest.intersection(&numa.cpus));
             rest = rest.difference(&within);
 
-            let (first, sets) = (lots.len(), localities.divide(&within));
+            let (first, sets) = (groups.len(), localities.divide(&within));
             let mut members = vec![Vec::new(); sets.len()];
             for unit in 0..units.len() {
                 let cpu = units.cpus(unit)[0];
@@ -119,18 +119,18 @@ impl Pool {
             }
             let room = members.iter().map(Vec::len).sum();
             for members in members.into_iter().filter(|members| !members.is_empty()) {
-                lots.push(Lot {
+                groups.push(CpuGroup {
                     node: nodes.len(),
                     sample: units.cpus(members[0])[0],
                     units: members,
                 });
             }
             if room > 0 {
-                let id = home.map(|home| home.id);
-                nodes.push(Node { id, cpus: within, room, lots: first..lots.len() });
+                let id = numa.map(|numa| numa.id);
+                nodes.push(Node { id, cpus: within, room, groups: first..groups.len() });
             }
         }
-        Self { units, nodes, lots }
+        Self { units, nodes, groups }
     }
 
     /// How many units each node has.

@@ -1,21 +1,22 @@
 //! Choosing each task's NUMA nodes: bin packing with fragmentation, by branch and bound.
 //!
-//! The nearest deal with no regard to spread comes first. It is usually as tight as any can be, and
-//! then it is the answer. Otherwise a first search, blind to distance, finds the least spread, and
-//! a second the least distance at that spread, bounded by the reduced costs of the nearest deal.
+//! The nearest allocation with no regard to spread comes first. It is usually as tight as any can
+//! be, and then it is the answer. Otherwise a first search, blind to distance, finds the least
+//! spread, and a second the least distance at that spread, bounded by the reduced costs of the
+//! nearest allocation.
 //!
 //! For example, eight tasks of 7 cores on nodes of 16, 16, 16 and 8: seven tasks fit whole, but the
 //! last would span four nodes. The first search finds that two nodes a task will do if three tasks
 //! span, and the second picks those three and their nodes.
 
-use super::deal::{ANY_NODE, Deal, Dealer, Nodes, Spread, members};
+use super::allocation::{ANY_NODE, Allocation, Allocator, Nodes, Spread, members};
 use super::fit::{first_fit, next_fit};
 use crate::gpu_bind::problem::Cost;
 use crate::gpu_bind::transport::Shipment;
 use crate::gpu_bind::work::{Exhausted, Work};
 
-/// The steps allowed to a deal, after which the rest is dealt greedily.
-const DEAL_STEPS: usize = 20_000_000;
+/// The steps allowed to an allocation, after which the rest is allocated greedily.
+const ALLOCATION_STEPS: usize = 20_000_000;
 /// The steps allowed to each search.
 const SEARCH_STEPS: usize = 1_000_000;
 /// The most sets of nodes that are tried for a task.
@@ -23,28 +24,28 @@ const MOST_SETS: usize = 1024;
 /// The searches recurse once for each task, so more than this are not searched.
 const MOST_TASKS: usize = 512;
 
-/// The best deal found, and whether it is proven best. It is no worse than any within `known`, the
-/// nodes that the tasks had.
-pub(super) fn best(dealer: &Dealer<'_>, known: &[Nodes]) -> Option<(Deal, bool)> {
-    let deal = |allowed: &[Nodes]| dealer.deal(allowed, &Work::new(DEAL_STEPS));
-    let (nearest, prices) = deal(&vec![ANY_NODE; dealer.needs.len()])?;
-    let least = least_spread(dealer);
+/// The best allocation found, and whether it is proven best. It is no worse than any within
+/// `known`, the nodes that the tasks had.
+pub(super) fn best(allocator: &Allocator<'_>, known: &[Nodes]) -> Option<(Allocation, bool)> {
+    let allocate = |allowed: &[Nodes]| allocator.allocate(allowed, &Work::new(ALLOCATION_STEPS));
+    let (nearest, prices) = allocate(&vec![ANY_NODE; allocator.needs.len()])?;
+    let least = least_spread(allocator);
     if nearest.spread == least {
         return Some((nearest, prices.exact));
     }
 
     let floor = nearest.distance;
     let work = Work::new(SEARCH_STEPS);
-    let mut search = Search::new(dealer, nearest, &prices, &work);
-    for allowed in [&first_fit(dealer), known, &next_fit(dealer)] {
-        if let Some((other, _)) = deal(allowed) {
+    let mut search = Search::new(allocator, nearest, &prices, &work);
+    for allowed in [&first_fit(allocator), known, &next_fit(allocator)] {
+        if let Some((other, _)) = allocate(allowed) {
             search.offer(other);
         }
         if search.best.score() == (least, floor) {
             return Some((search.best, prices.exact));
         }
     }
-    if dealer.needs.len() > MOST_TASKS || !prices.exact {
+    if allocator.needs.len() > MOST_TASKS || !prices.exact {
         return Some((search.best, false));
     }
     let tightest = search.tighten(least).is_ok();
@@ -53,11 +54,11 @@ pub(super) fn best(dealer: &Dealer<'_>, known: &[Nodes]) -> Option<(Deal, bool)>
     Some((search.best, tightest && nearest && search.all_sets))
 }
 
-/// A spread that no deal can beat.
-fn least_spread(dealer: &Dealer<'_>) -> Spread {
-    let mut rooms = dealer.pool.rooms();
+/// A spread that no allocation can beat.
+fn least_spread(allocator: &Allocator<'_>) -> Spread {
+    let mut rooms = allocator.pool.rooms();
     rooms.sort();
-    let quotas = || dealer.needs.iter().map(|need| need.quota);
+    let quotas = || allocator.needs.iter().map(|need| need.quota);
     let (mut missing, mut widest) = (quotas().max().unwrap_or(1), 0);
     for room in rooms.iter().rev() {
         widest += usize::from(missing > 0);
@@ -66,25 +67,25 @@ fn least_spread(dealer: &Dealer<'_>) -> Spread {
     let small_enough = quotas().filter(|quota| Some(quota) <= rooms.last()).count();
     let smallest = quotas().min().unwrap_or(1);
     let whole = small_enough.min(rooms.iter().map(|room| room / smallest).sum());
-    let spanning = dealer.needs.len() - whole;
+    let spanning = allocator.needs.len() - whole;
     Spread { widest: widest.max(1 + usize::from(spanning > 0)), spanning }
 }
 
 /// What a search is after.
 #[derive(Clone, Copy, PartialEq)]
 enum Goal {
-    /// Any deal within the limit.
+    /// Any allocation within the limit.
     Spread,
-    /// The nearest deal within the limit.
+    /// The nearest allocation within the limit.
     Distance,
 }
 
 struct Search<'a> {
-    dealer: &'a Dealer<'a>,
+    allocator: &'a Allocator<'a>,
     prices: &'a Shipment,
     work: &'a Work,
-    best: Deal,
-    /// The distance of the nearest deal of all.
+    best: Allocation,
+    /// The distance of the nearest allocation of all.
     floor: Cost,
     /// Whether no set of nodes was left untried for their number.
     all_sets: bool,
@@ -108,9 +109,14 @@ struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    fn new(dealer: &'a Dealer<'a>, nearest: Deal, prices: &'a Shipment, work: &'a Work) -> Self {
+    fn new(
+        allocator: &'a Allocator<'a>,
+        nearest: Allocation,
+        prices: &'a Shipment,
+        work: &'a Work,
+    ) -> Self {
         Self {
-            dealer,
+            allocator,
             prices,
             work,
             floor: nearest.distance,
@@ -122,23 +128,25 @@ impl<'a> Search<'a> {
             sets: Vec::new(),
             order: Vec::new(),
             onward: Vec::new(),
-            chosen: vec![0; dealer.needs.len()],
+            chosen: vec![0; allocator.needs.len()],
             rooms: Vec::new(),
-            smallest: dealer.needs.iter().map(|need| need.quota).min().unwrap_or(1),
+            smallest: allocator.needs.iter().map(|need| need.quota).min().unwrap_or(1),
         }
     }
 
-    fn offer(&mut self, deal: Deal) {
-        if deal.score() < self.best.score() {
-            self.best = deal;
+    fn offer(&mut self, allocation: Allocation) {
+        if allocation.score() < self.best.score() {
+            self.best = allocation;
         }
     }
 
-    /// Tries each spread from `least` up to that of the best deal. Fails if one was left undecided.
+    /// Tries each spread from `least` up to that of the best allocation. Fails if one was left
+    /// undecided.
     fn tighten(&mut self, least: Spread) -> Result<(), Exhausted> {
-        // A deal can always be rearranged, with no wider task, so that fewer tasks span than there
-        // are nodes: a cycle of tasks and nodes can be shifted until one of its amounts is zero.
-        let most_spanning = self.dealer.needs.len().min(self.dealer.pool.nodes.len() - 1);
+        // An allocation can always be rearranged, with no wider task, so that fewer tasks span than
+        // there are nodes: a cycle of tasks and nodes can be shifted until one of its amounts is
+        // zero.
+        let most_spanning = self.allocator.needs.len().min(self.allocator.pool.nodes.len() - 1);
         for widest in least.widest..=self.best.spread.widest {
             let fewest = least.spanning.max(usize::from(widest > 1));
             for spanning in fewest..=if widest > 1 { most_spanning } else { 0 } {
@@ -161,16 +169,16 @@ impl<'a> Search<'a> {
 
     /// Lets tasks of one size exchange their nodes while that looks nearer, for a good first bound.
     fn exchange(&mut self) -> Result<(), Exhausted> {
-        let (needs, mut nodes) = (self.dealer.needs, self.best.nodes.clone());
+        let (needs, mut nodes) = (self.allocator.needs, self.best.nodes.clone());
         let mut changed = true;
         while std::mem::take(&mut changed) {
             for a in 0..needs.len() {
                 for b in (0..a).filter(|b| needs[*b].quota == needs[a].quota) {
-                    let kinds = [a, b].map(|task| self.dealer.kinds.of[task]);
+                    let kinds = [a, b].map(|task| self.allocator.kinds.of[task]);
                     if nodes[a] == nodes[b] || kinds[0] == kinds[1] {
                         continue;
                     }
-                    self.work.spend(8 * self.dealer.pool.lots.len())?;
+                    self.work.spend(8 * self.allocator.pool.groups.len())?;
                     let sum = |x, y| Some(self.excess(kinds[0], x)? + self.excess(kinds[1], y)?);
                     if sum(nodes[b], nodes[a]) < sum(nodes[a], nodes[b]) {
                         nodes.swap(a, b);
@@ -179,8 +187,8 @@ impl<'a> Search<'a> {
                 }
             }
         }
-        if let Some((deal, _)) = self.dealer.deal(&nodes, self.work) {
-            self.offer(deal);
+        if let Some((allocation, _)) = self.allocator.allocate(&nodes, self.work) {
+            self.offer(allocation);
         }
         Ok(())
     }
@@ -188,14 +196,15 @@ impl<'a> Search<'a> {
     /// The least that a task of a kind adds to the floor with a unit or more in each of some nodes,
     /// if they can hold it.
     fn excess(&self, kind: usize, nodes: Nodes) -> Option<Cost> {
-        let pool = self.dealer.pool;
-        let quota = self.dealer.needs[self.dealer.kinds.first[kind]].quota;
+        let pool = self.allocator.pool;
+        let quota = self.allocator.needs[self.allocator.kinds.first[kind]].quota;
         let mut due = quota.checked_sub(nodes.count_ones() as usize)?;
-        let (mut sum, mut offers) = (0, Vec::with_capacity(pool.lots.len()));
+        let (mut sum, mut offers) = (0, Vec::with_capacity(pool.groups.len()));
         for node in members(nodes) {
             let first = offers.len();
-            let offer = |lot: usize| (self.prices.excess(kind, lot), pool.lots[lot].units.len());
-            offers.extend(pool.nodes[node].lots.clone().map(offer));
+            let offer =
+                |group: usize| (self.prices.excess(kind, group), pool.groups[group].units.len());
+            offers.extend(pool.nodes[node].groups.clone().map(offer));
             let (price, units) = offers[first..].iter_mut().min()?;
             sum += *price;
             *units -= 1;
@@ -209,10 +218,10 @@ impl<'a> Search<'a> {
     }
 
     fn prepare(&mut self, goal: Goal, limit: Spread) -> Result<(), Exhausted> {
-        let Dealer { pool, needs, kinds } = self.dealer;
-        (self.goal, self.limit, self.rooms) = (goal, limit, self.dealer.pool.rooms());
+        let Allocator { pool, needs, kinds } = self.allocator;
+        (self.goal, self.limit, self.rooms) = (goal, limit, self.allocator.pool.rooms());
         self.list_sets(limit.widest);
-        self.work.spend(kinds.first.len() * self.sets.len() * (8 + pool.lots.len()))?;
+        self.work.spend(kinds.first.len() * self.sets.len() * (8 + pool.groups.len()))?;
 
         let options_of = |kind: usize| {
             let quota = needs[kinds.first[kind]].quota;
@@ -248,7 +257,7 @@ impl<'a> Search<'a> {
 
     /// Lists the sets of up to so many nodes, the smaller first.
     fn list_sets(&mut self, widest: usize) {
-        let count = self.dealer.pool.nodes.len();
+        let count = self.allocator.pool.nodes.len();
         self.sets = (0..count).map(|node| 1 << node).collect();
         let mut next = 0;
         while let Some(&set) = self.sets.get(next)
@@ -266,8 +275,8 @@ impl<'a> Search<'a> {
     /// A number that is the same for tasks that the search cannot tell apart.
     fn class(&self, task: usize) -> usize {
         match self.goal {
-            Goal::Spread => self.dealer.needs[task].quota,
-            Goal::Distance => self.dealer.kinds.of[task],
+            Goal::Spread => self.allocator.needs[task].quota,
+            Goal::Distance => self.allocator.kinds.of[task],
         }
     }
 
@@ -293,7 +302,7 @@ impl<'a> Search<'a> {
         if places + may_span < self.order.len() - depth {
             return Ok(());
         }
-        let (kind, quota) = (self.dealer.kinds.of[task], self.dealer.needs[task].quota);
+        let (kind, quota) = (self.allocator.kinds.of[task], self.allocator.needs[task].quota);
         // Interchangeable tasks take their options in rising order.
         let follows = depth > 0 && self.class(self.order[depth - 1]) == self.class(task);
         for option in if follows { previous } else { 0 }..self.options[kind].len() {
@@ -318,9 +327,9 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
-    /// Deals within the chosen nodes, unless they plainly cannot hold the tasks that span.
+    /// Allocates within the chosen nodes, unless they plainly cannot hold the tasks that span.
     fn finish(&mut self) -> Result<(), Exhausted> {
-        let tasks = self.chosen.iter().zip(self.dealer.needs);
+        let tasks = self.chosen.iter().zip(self.allocator.needs);
         let spanning = || tasks.clone().filter(|(nodes, _)| !nodes.is_power_of_two());
         self.work.spend(self.chosen.len() * (1 + 2 * self.limit.spanning))?;
         // Hall's condition, for each task's nodes and then for those joined to them by other tasks.
@@ -340,9 +349,9 @@ impl<'a> Search<'a> {
                 }
             }
         }
-        self.work.spend(200 + 4 * self.chosen.len() * self.dealer.pool.lots.len())?;
-        if let Some((deal, _)) = self.dealer.deal(&self.chosen, self.work) {
-            self.offer(deal);
+        self.work.spend(200 + 4 * self.chosen.len() * self.allocator.pool.groups.len())?;
+        if let Some((allocation, _)) = self.allocator.allocate(&self.chosen, self.work) {
+            self.offer(allocation);
         }
         self.work.spend(1)
     }

@@ -36,7 +36,7 @@ pub(super) struct Wanted {
 
 /// A class that has free GPUs.
 #[derive(Clone, Copy)]
-struct Slot {
+struct FreeClass {
     class: usize,
     free: usize,
     excess: Cost,
@@ -63,19 +63,19 @@ struct Partial {
 }
 
 /// Lists groups, those with the lowest classes first. It can be used again, to save allocations.
-pub(super) struct Lister<'a> {
+pub(super) struct Enumerator<'a> {
     classes: &'a Classes,
     /// For each size, a cost that no group of that size can beat.
     floors: &'a [Cost],
     work: &'a Work,
-    slots: Vec<Slot>,
+    slots: Vec<FreeClass>,
     picks: Vec<Pick>,
     anchored: bool,
     /// `None` once the visitor has had enough.
     limits: Option<Sums>,
 }
 
-impl<'a> Lister<'a> {
+impl<'a> Enumerator<'a> {
     pub(super) fn new(classes: &'a Classes, floors: &'a [Cost], work: &'a Work) -> Self {
         let slots = Vec::with_capacity(classes.list.len());
         Self { classes, floors, work, slots, picks: Vec::new(), anchored: false, limits: None }
@@ -99,7 +99,7 @@ impl<'a> Lister<'a> {
             let (free, excess) = (free[class], excess(class));
             let (room, required, least_excess) = (0, 0, 0);
             let (taken, attach) = (0, 0);
-            self.slots.push(Slot {
+            self.slots.push(FreeClass {
                 class,
                 free,
                 excess,

@@ -1,9 +1,9 @@
 //! Criteria 1 and 2: the worst task and the total, which depend on links alone.
 
 use super::classes::Classes;
-use super::groups::{Lister, Sums, Wanted};
+use super::groups::{Enumerator, Sums, Wanted};
 use super::levels::{Demand, Levels};
-use super::memo::{Memo, Question, UNBOUNDED, Visit, least_from, zobrist};
+use super::memo::{Memo, Query, UNBOUNDED, Visit, least_from, zobrist};
 use super::tolerated;
 use crate::gpu_bind::problem::{Cost, Problem, pairs};
 use crate::gpu_bind::work::{Exhausted, Work};
@@ -33,7 +33,7 @@ pub(super) struct Links<'a> {
     /// The least total of the plans that keep to that.
     pub total: Cost,
     memo: Memo,
-    listers: Vec<Lister<'a>>,
+    listers: Vec<Enumerator<'a>>,
 }
 
 impl<'a> Links<'a> {
@@ -44,9 +44,9 @@ impl<'a> Links<'a> {
         (levels, floors): (Levels, &'a [Cost]),
         work: &'a Work,
     ) -> Result<Self, Exhausted> {
-        let large = problem.seats[0].size;
+        let large = problem.slots[0].size;
         let tasks =
-            |size| problem.seats.iter().filter(|seat| size > 1 && seat.size == size).count();
+            |size| problem.slots.iter().filter(|slot| size > 1 && slot.size == size).count();
         let demand = Demand([large, large - 1].map(|size| (size, tasks(size))));
         let mut links = Self {
             classes,
@@ -84,7 +84,7 @@ impl<'a> Links<'a> {
     fn settle_by_total(&mut self) -> Result<bool, Exhausted> {
         let (least_worst, least_total) = (self.bound(self.demand), self.total_bound(self.demand));
         if self.greatest_mean(least_total) > tolerated(least_worst)
-            || self.least(self.demand, Question::within(least_worst))?.is_some()
+            || self.least(self.demand, Query::within(least_worst))?.is_some()
         {
             return Ok(false);
         }
@@ -96,7 +96,7 @@ impl<'a> Links<'a> {
         let of_total = std::mem::replace(&mut self.memo, of_worst);
         self.measure = Measure::Worst;
         let would_not_tolerate = (i128::from(greatest) * 100 / 115) as Cost + 1;
-        if self.least(self.demand, Question::within(would_not_tolerate))?.is_some() {
+        if self.least(self.demand, Query::within(would_not_tolerate))?.is_some() {
             return Ok(false);
         }
         (self.measure, self.memo, self.tolerated) = (Measure::Total, of_total, greatest);
@@ -114,12 +114,12 @@ impl<'a> Links<'a> {
 
     fn optimum(&mut self) -> Result<Cost, Exhausted> {
         let low = self.bound(self.demand);
-        least_from(low, |question| self.least(self.demand, question))
+        least_from(low, |query| self.least(self.demand, query))
     }
 
     /// Whether the demand can be met from the free GPUs for a total of at most `budget`.
     pub(super) fn fits(&mut self, demand: Demand, budget: Cost) -> Result<bool, Exhausted> {
-        Ok(self.least(demand, Question::within(budget))?.is_some())
+        Ok(self.least(demand, Query::within(budget))?.is_some())
     }
 
     /// The most that a task of the larger (0) or smaller (1) size may cost by criterion 1.
@@ -154,20 +154,20 @@ impl<'a> Links<'a> {
         }
     }
 
-    fn least(&mut self, demand: Demand, question: Question) -> Result<Option<Cost>, Exhausted> {
+    fn least(&mut self, demand: Demand, query: Query) -> Result<Option<Cost>, Exhausted> {
         if demand.gpus() == 0 {
-            return Ok((question.most >= 0).then_some(0));
+            return Ok((query.most >= 0).then_some(0));
         }
         self.work.spend(8 + self.free.len())?;
         if let Some(cost) = self.forced(demand) {
-            return Ok((cost <= question.most).then_some(cost));
+            return Ok((cost <= query.most).then_some(cost));
         }
         let stock = self.classes.list.iter().zip(&self.free).filter(|(_, free)| **free > 0);
         let key = stock
             .map(|(class, free)| zobrist([0, class.orbit, *free]))
             .fold(zobrist([1, demand.0[0].1, demand.0[1].1]), u64::wrapping_add);
         let known = self.memo.recall(key);
-        let mut visit = Visit::new(key, known, question, || self.bound(demand));
+        let mut visit = Visit::new(key, known, query, || self.bound(demand));
 
         // Tasks have no order here, so the next one is whichever takes from the first free class.
         for which in 0..2 {
@@ -211,30 +211,31 @@ impl<'a> Links<'a> {
         let others = if measure == Measure::Total { self.total_bound(rest) } else { 0 };
         let cap = self.cap(which);
         let limits = |visit: &Visit| match measure {
-            Measure::Worst => Sums { links: visit.question.most.div_euclid(factor), excess: 0 },
-            Measure::Total => Sums { links: cap.min(visit.question.most - others), excess: 0 },
+            Measure::Worst => Sums { links: visit.query.most.div_euclid(factor), excess: 0 },
+            Measure::Total => Sums { links: cap.min(visit.query.most - others), excess: 0 },
         };
         let size = demand.0[which].0;
         let wanted = Wanted { size, later: rest.gpus(), anchored: true, limits: limits(visit) };
 
         let spare = self.listers.pop();
-        let mut lister = spare.unwrap_or_else(|| Lister::new(self.classes, self.floors, self.work));
-        lister.stock(&self.free, |_| 0, |_| 0);
-        lister.list(wanted, &mut |picks, Sums { links: cost, .. }| {
+        let mut enumerator =
+            spare.unwrap_or_else(|| Enumerator::new(self.classes, self.floors, self.work));
+        enumerator.stock(&self.free, |_| 0, |_| 0);
+        enumerator.list(wanted, &mut |picks, Sums { links: cost, .. }| {
             picks.iter().for_each(|pick| self.free[pick.class] -= pick.count);
             let whole = match measure {
                 Measure::Worst => {
-                    let enough = visit.question.enough.max(cost * factor);
-                    let others = self.least(rest, Question { enough, ..visit.question })?;
+                    let enough = visit.query.enough.max(cost * factor);
+                    let others = self.least(rest, Query { enough, ..visit.query })?;
                     others.map(|others| others.max(cost * factor))
                 }
-                Measure::Total => self.least(rest, visit.question.after(cost))?.map(|it| it + cost),
+                Measure::Total => self.least(rest, visit.query.after(cost))?.map(|it| it + cost),
             };
             picks.iter().for_each(|pick| self.free[pick.class] += pick.count);
             whole.inspect(|whole| visit.found(*whole));
             Ok(visit.is_open().then(|| limits(visit)))
         })?;
-        self.listers.push(lister);
+        self.listers.push(enumerator);
         Ok(())
     }
 
@@ -244,7 +245,7 @@ impl<'a> Links<'a> {
         let others: usize = self.free[class + 1..].iter().sum();
         if others >= demand.gpus() && !self.classes.list[class].required {
             let left = std::mem::take(&mut self.free[class]);
-            self.least(demand, visit.question)?.inspect(|cost| visit.found(*cost));
+            self.least(demand, visit.query)?.inspect(|cost| visit.found(*cost));
             self.free[class] = left;
         }
         Ok(())

@@ -8,14 +8,14 @@ use crate::gpu_bind::work::{Exhausted, Work};
 pub(super) fn rescue(problem: &Problem, work: &Work) -> Solution {
     let mut solution = Solution { groups: start::greedy(problem), optimal: false };
     // With no mean tolerated, the worst tasks are improved first.
-    let worst = polish(problem, &mut solution, 0, work);
-    polish(problem, &mut solution, tolerated(worst), work);
+    let worst = improve(problem, &mut solution, 0, work);
+    improve(problem, &mut solution, tolerated(worst), work);
     solution
 }
 
 /// Improves a plan until no change does, or the work runs out, and gives its worst mean.
 /// Means up to `tolerated` tie by criterion 1.
-pub(super) fn polish(
+pub(super) fn improve(
     problem: &Problem,
     solution: &mut Solution,
     tolerated: Cost,
@@ -26,19 +26,19 @@ pub(super) fn polish(
     let within = |group: &Vec<usize>| {
         group.iter().map(|gpu| attachment(problem, group, *gpu)).sum::<Cost>() / 2
     };
-    let seats = 0..problem.seats.len();
-    let mut polisher = Polisher {
+    let slots = 0..problem.slots.len();
+    let mut search = LocalSearch {
         problem,
         work,
         tolerated,
         load,
         links: solution.groups.iter().map(within).collect(),
-        factors: problem.seats.iter().map(|seat| problem.mean_factor(seat.size)).collect(),
-        closers: seats.clone().filter(|seat| problem.seats[*seat].to_first > 0).collect(),
+        factors: problem.slots.iter().map(|slot| problem.mean_factor(slot.size)).collect(),
+        closers: slots.clone().filter(|slot| problem.slots[*slot].to_first > 0).collect(),
         groups: &mut solution.groups,
     };
-    while matches!(polisher.pass(), Ok(true)) {}
-    let worst = seats.map(|seat| polisher.links[seat] * polisher.factors[seat]).max();
+    while matches!(search.pass(), Ok(true)) {}
+    let worst = slots.map(|slot| search.links[slot] * search.factors[slot]).max();
     solution.groups.iter_mut().for_each(|group| group.sort());
     worst.unwrap_or(0)
 }
@@ -49,38 +49,38 @@ fn attachment(problem: &Problem, group: &[usize], gpu: usize) -> Cost {
     group.iter().map(|other| costs[*other]).sum()
 }
 
-struct Polisher<'a> {
+struct LocalSearch<'a> {
     problem: &'a Problem,
     work: &'a Work,
     tolerated: Cost,
     groups: &'a mut Groups,
-    /// The total pair cost of each seat, and the factor that makes it a mean.
+    /// The total pair cost of each slot, and the factor that makes it a mean.
     links: Vec<Cost>,
     factors: Vec<Cost>,
-    /// How many seats each GPU serves.
+    /// How many slots each GPU serves.
     load: Vec<usize>,
-    /// The seats that are joined to the first from afar.
+    /// The slots that are joined to the first from afar.
     closers: Vec<usize>,
 }
 
-impl Polisher<'_> {
+impl LocalSearch<'_> {
     /// Tries every change once, and says whether any was kept.
     fn pass(&mut self) -> Result<bool, Exhausted> {
-        let seats = self.groups.len();
+        let slots = self.groups.len();
         // Among thousands of tasks on a few GPUs, only those at the end of a run can gain.
         let shared = self.problem.is_shared();
         let restless: Vec<bool> =
-            (0..seats).map(|seat| !shared || self.ring(seat, seat) > 0).collect();
+            (0..slots).map(|slot| !shared || self.ring(slot, slot) > 0).collect();
         let mut better = false;
-        for a in (0..seats).filter(|seat| restless[*seat]) {
+        for a in (0..slots).filter(|slot| restless[*slot]) {
             let size = self.groups[a].len();
-            self.work.spend((self.problem.gpus() + seats) * (2 + size * size))?;
+            self.work.spend((self.problem.gpus() + slots) * (2 + size * size))?;
             for at in 0..size {
                 for gpu in 0..self.problem.gpus() {
                     better |= self.replace(a, at, gpu);
                 }
             }
-            for b in (0..seats).filter(|b| *b > a || !restless[*b]) {
+            for b in (0..slots).filter(|b| *b > a || !restless[*b]) {
                 if size > 1 {
                     better |= self.swap_groups(a, b);
                 }
@@ -95,23 +95,23 @@ impl Polisher<'_> {
         Ok(better)
     }
 
-    fn distance(&self, seat: usize, gpu: usize) -> Cost {
-        self.problem.distance[self.problem.seats[seat].row][gpu]
+    fn distance(&self, slot: usize, gpu: usize) -> Cost {
+        self.problem.distance[self.problem.slots[slot].row][gpu]
     }
 
-    /// A seat's total pair cost with one GPU in the place of another.
-    fn links_with(&self, seat: usize, out: usize, gpu: usize) -> Cost {
-        let group = &self.groups[seat];
+    /// A slot's total pair cost with one GPU in the place of another.
+    fn links_with(&self, slot: usize, out: usize, gpu: usize) -> Cost {
+        let group = &self.groups[slot];
         let gained = attachment(self.problem, group, gpu) - self.problem.cost.at(out, gpu);
-        self.links[seat] + gained - attachment(self.problem, group, out)
+        self.links[slot] + gained - attachment(self.problem, group, out)
     }
 
-    /// How criterion 1 sees a seat with this total.
-    fn mean(&self, seat: usize, links: Cost) -> Cost {
-        (links * self.factors[seat]).max(self.tolerated)
+    /// How criterion 1 sees a slot with this total.
+    fn mean(&self, slot: usize, links: Cost) -> Cost {
+        (links * self.factors[slot]).max(self.tolerated)
     }
 
-    /// The cost of the best pair between two seats.
+    /// The cost of the best pair between two slots.
     fn between(&self, a: usize, b: usize) -> Cost {
         let mut least = Cost::MAX;
         for gpu in &self.groups[a] {
@@ -121,22 +121,22 @@ impl Polisher<'_> {
         least
     }
 
-    /// The cost by criterion 4 of the links that touch either of two seats.
+    /// The cost by criterion 4 of the links that touch either of two slots.
     fn ring(&self, a: usize, b: usize) -> Cost {
         let (a, b) = (a.min(b), a.max(b));
-        let link = |to: usize| match self.problem.seats.get(to) {
-            Some(seat) if seat.to_previous > 0 => seat.to_previous * self.between(to - 1, to),
+        let link = |to: usize| match self.problem.slots.get(to) {
+            Some(slot) if slot.to_previous > 0 => slot.to_previous * self.between(to - 1, to),
             _ => 0,
         };
         let mut sum = link(a) + link(a + 1);
         sum += if b > a + 1 { link(b) } else { 0 } + if b > a { link(b + 1) } else { 0 };
-        for &seat in self.closers.iter().filter(|seat| a == 0 || **seat == a || **seat == b) {
-            sum += self.problem.seats[seat].to_first * self.between(0, seat);
+        for &slot in self.closers.iter().filter(|slot| a == 0 || **slot == a || **slot == b) {
+            sum += self.problem.slots[slot].to_first * self.between(0, slot);
         }
         sum
     }
 
-    /// Makes a change to two seats, and undoes it unless it is for the better. It adds `first` by
+    /// Makes a change to two slots, and undoes it unless it is for the better. It adds `first` by
     /// criteria 1 to 3 and `last` by criterion 5. Making `change` again undoes it.
     fn attempt(
         &mut self,
@@ -156,34 +156,34 @@ impl Polisher<'_> {
         better
     }
 
-    /// Gives a seat a GPU that has room, for one of its own.
-    fn replace(&mut self, seat: usize, at: usize, gpu: usize) -> bool {
-        let (problem, out) = (self.problem, self.groups[seat][at]);
+    /// Gives a slot a GPU that has room, for one of its own.
+    fn replace(&mut self, slot: usize, at: usize, gpu: usize) -> bool {
+        let (problem, out) = (self.problem, self.groups[slot][at]);
         if gpu == out
             || self.load[gpu] >= problem.load(gpu).1
             || self.load[out] <= problem.load(out).0
         {
             return false;
         }
-        let (old, new) = (self.links[seat], self.links_with(seat, out, gpu));
-        let distance = self.distance(seat, gpu) - self.distance(seat, out);
-        let first = [self.mean(seat, new) - self.mean(seat, old), new - old, distance];
+        let (old, new) = (self.links[slot], self.links_with(slot, out, gpu));
+        let distance = self.distance(slot, gpu) - self.distance(slot, out);
+        let first = [self.mean(slot, new) - self.mean(slot, old), new - old, distance];
         let mut held = gpu;
-        let change = |groups: &mut Groups| std::mem::swap(&mut groups[seat][at], &mut held);
+        let change = |groups: &mut Groups| std::mem::swap(&mut groups[slot][at], &mut held);
         let kept = self.attempt(
-            (seat, seat),
+            (slot, slot),
             (first, problem.siblings[gpu] - problem.siblings[out]),
             change,
         );
         if kept {
-            self.links[seat] = new;
+            self.links[slot] = new;
             self.load[out] -= 1;
             self.load[gpu] += 1;
         }
         kept
     }
 
-    /// Lets two seats exchange a GPU.
+    /// Lets two slots exchange a GPU.
     fn exchange(&mut self, (a, at_a): (usize, usize), (b, at_b): (usize, usize)) -> bool {
         let (x, y) = (self.groups[a][at_a], self.groups[b][at_b]);
         if x == y {
@@ -206,7 +206,7 @@ impl Polisher<'_> {
         kept
     }
 
-    /// Lets two seats exchange all their GPUs.
+    /// Lets two slots exchange all their GPUs.
     fn swap_groups(&mut self, a: usize, b: usize) -> bool {
         if self.groups[a].len() != self.groups[b].len() {
             return false;
@@ -225,35 +225,35 @@ impl Polisher<'_> {
         kept
     }
 
-    /// Reverses runs of like seats that begin at `a`, which changes only the links at their ends.
+    /// Reverses runs of like slots that begin at `a`, which changes only the links at their ends.
     fn reverse_from(&mut self, a: usize) -> bool {
-        let seats = &self.problem.seats;
+        let slots = &self.problem.slots;
         let mut better = false;
-        for b in a + 1..seats.len() {
-            let alike = (seats[b].size, seats[b].row) == (seats[a].size, seats[a].row);
-            let even = seats[b].to_previous == seats[a + 1].to_previous;
-            if !alike || !even || b > a + 1 && seats[b - 1].to_first > 0 {
+        for b in a + 1..slots.len() {
+            let alike = (slots[b].size, slots[b].row) == (slots[a].size, slots[a].row);
+            let even = slots[b].to_previous == slots[a + 1].to_previous;
+            if !alike || !even || b > a + 1 && slots[b - 1].to_first > 0 {
                 break;
             }
             let outer = |end: usize, other_end: usize| {
                 let before =
-                    if a > 0 { seats[a].to_previous * self.between(a - 1, end) } else { 0 };
-                let after = seats
+                    if a > 0 { slots[a].to_previous * self.between(a - 1, end) } else { 0 };
+                let after = slots
                     .get(b + 1)
                     .map_or(0, |next| next.to_previous * self.between(other_end, b + 1));
-                let now = |seat| {
-                    if seat == a {
+                let now = |slot| {
+                    if slot == a {
                         end
-                    } else if seat == b {
+                    } else if slot == b {
                         other_end
                     } else {
-                        seat
+                        slot
                     }
                 };
                 let closing = self
                     .closers
                     .iter()
-                    .map(|it| seats[*it].to_first * self.between(now(0), now(*it)));
+                    .map(|it| slots[*it].to_first * self.between(now(0), now(*it)));
                 before + after + closing.sum::<Cost>()
             };
             if outer(b, a) < outer(a, b) {

@@ -27,9 +27,9 @@ pub(super) fn zobrist(parts: [usize; 3]) -> u64 {
 
 /// The keys are hashes already.
 #[derive(Default)]
-struct AsIs(u64);
+struct IdentityHasher(u64);
 
-impl Hasher for AsIs {
+impl Hasher for IdentityHasher {
     fn write(&mut self, bytes: &[u8]) {
         self.0 = bytes.iter().fold(self.0, |key, byte| key.rotate_left(8) ^ u64::from(*byte));
     }
@@ -46,18 +46,18 @@ impl Hasher for AsIs {
 /// What a caller wants to know of a state: its least cost if that is at most `most`. Any cost
 /// that can be reached and is at most `enough` will do as well.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Question {
+pub(super) struct Query {
     pub enough: Cost,
     pub most: Cost,
 }
 
-impl Question {
+impl Query {
     /// Can the state be finished for this much?
     pub(super) fn within(most: Cost) -> Self {
         Self { enough: most, most }
     }
 
-    /// What is left of the question once `cost` is paid.
+    /// What is left of the query once `cost` is paid.
     pub(super) fn after(self, cost: Cost) -> Self {
         Self { enough: self.enough - cost, most: self.most - cost }
     }
@@ -73,7 +73,7 @@ pub(super) struct Visit {
     /// Whether this visit may learn something, so that the memo has to be updated.
     is_new: bool,
     /// What is still worth finding.
-    pub question: Question,
+    pub query: Query,
 }
 
 impl Visit {
@@ -81,19 +81,19 @@ impl Visit {
     pub(super) fn new(
         key: u64,
         known: Option<(Cost, Cost)>,
-        Question { enough, most }: Question,
+        Query { enough, most }: Query,
         bound: impl FnOnce() -> Cost,
     ) -> Self {
         let (low, high) = known.unwrap_or_else(|| (bound(), Cost::MAX));
-        let question = Question { enough: enough.min(most).max(low), most: most.min(high - 1) };
-        let mut visit = Self { key, low, high, asked: most, is_new: false, question };
+        let query = Query { enough: enough.min(most).max(low), most: most.min(high - 1) };
+        let mut visit = Self { key, low, high, asked: most, is_new: false, query };
         visit.is_new = known.is_none() || visit.is_open();
         visit
     }
 
     /// Whether more searching could change the answer.
     pub(super) fn is_open(&self) -> bool {
-        self.high > self.question.enough && self.low <= self.question.most
+        self.high > self.query.enough && self.low <= self.query.most
     }
 
     /// Whether the answer is already known to be no.
@@ -103,12 +103,12 @@ impl Visit {
 
     pub(super) fn found(&mut self, cost: Cost) {
         self.high = self.high.min(cost);
-        self.question.most = self.question.most.min(cost - 1);
+        self.query.most = self.query.most.min(cost - 1);
     }
 }
 
 #[derive(Default)]
-pub(super) struct Memo(HashMap<u64, (Cost, Cost), BuildHasherDefault<AsIs>>);
+pub(super) struct Memo(HashMap<u64, (Cost, Cost), BuildHasherDefault<IdentityHasher>>);
 
 impl Memo {
     /// The range in which a state's least cost is known to lie.
@@ -119,7 +119,7 @@ impl Memo {
     /// Ends a visit that is no longer open, or has tried every move, and gives the answer.
     pub(super) fn close(&mut self, mut visit: Visit) -> Option<Cost> {
         if visit.is_open() {
-            visit.low = visit.question.most + 1;
+            visit.low = visit.query.most + 1;
         }
         if visit.is_new && (self.0.len() < MOST_STATES || self.0.contains_key(&visit.key)) {
             self.0.insert(visit.key, (visit.low, visit.high));
@@ -132,10 +132,10 @@ impl Memo {
 /// prunes the most, so a null-window search goes first.
 pub(super) fn least_from(
     low: Cost,
-    mut ask: impl FnMut(Question) -> Result<Option<Cost>, Exhausted>,
+    mut ask: impl FnMut(Query) -> Result<Option<Cost>, Exhausted>,
 ) -> Result<Cost, Exhausted> {
-    match ask(Question::within(low))? {
+    match ask(Query::within(low))? {
         Some(cost) => Ok(cost),
-        None => ask(Question { enough: low + 1, most: UNBOUNDED - 1 })?.ok_or(Exhausted),
+        None => ask(Query { enough: low + 1, most: UNBOUNDED - 1 })?.ok_or(Exhausted),
     }
 }

@@ -1,5 +1,6 @@
 //! All five criteria for at most eight GPUs, the usual node, by dynamic programming over subsets, as
-//! in Held and Karp's algorithm. Each set of GPUs is a byte, and tables over all sets beat any bound.
+//! in Held and Karp's algorithm. Each set of GPUs is a byte, and tables over all sets beat any
+//! bound.
 
 use super::memo::UNBOUNDED;
 use super::{Groups, tolerated};
@@ -12,10 +13,10 @@ const SETS: usize = 1 << MOST_GPUS;
 /// because every x86-64 takes the minimum of several floats at once, but not of integers.
 type Lanes = [f64; MOST_GPUS];
 
-/// A seat takes a group, after the earlier seats have used a set.
+/// A slot takes a group, after the earlier slots have used a set.
 #[derive(Clone, Copy)]
 struct Move {
-    seat: u8,
+    slot: u8,
     used: u8,
     group: u8,
 }
@@ -51,17 +52,17 @@ pub(super) fn solve(problem: &Problem) -> Groups {
     let (mut moves, ends) = best_by_links(problem);
     let distances: Vec<_> = problem.distance.iter().map(|row| sums(row)).collect();
     keep_the_best(&mut moves, &ends, |step| {
-        distances[problem.seats[usize::from(step.seat)].row][usize::from(step.group)]
+        distances[problem.slots[usize::from(step.slot)].row][usize::from(step.group)]
     });
     Ring::new(problem, &moves).walk()
 }
 
 /// Every division of the GPUs that is best by criteria 1 and 2, in one order of its groups. Some
-/// seat must take more than one GPU.
+/// slot must take more than one GPU.
 pub(super) fn best_divisions(problem: &Problem) -> Vec<Groups> {
     let mut partial: Vec<(u8, Vec<u8>)> = vec![(0, Vec::new())];
     let (moves, _) = best_by_links(problem);
-    for seat_moves in moves.chunk_by(|a, b| a.seat == b.seat) {
+    for slot_moves in moves.chunk_by(|a, b| a.slot == b.slot) {
         let mut longer = Vec::new();
         for (used, groups) in &partial {
             let in_order = |group: u8| {
@@ -69,7 +70,7 @@ pub(super) fn best_divisions(problem: &Problem) -> Vec<Groups> {
                     .last()
                     .is_none_or(|last| last.count_ones() != group.count_ones() || *last < group)
             };
-            for step in seat_moves.iter().filter(|step| step.used == *used && in_order(step.group))
+            for step in slot_moves.iter().filter(|step| step.used == *used && in_order(step.group))
             {
                 longer.push((used | step.group, [groups, &[step.group][..]].concat()));
             }
@@ -90,10 +91,10 @@ fn best_by_links(problem: &Problem) -> (Vec<Move>, Vec<u8>) {
     let links = |step: Move| links[usize::from(step.group)];
     let (mut moves, ends) = all_moves(problem);
 
-    if problem.seats[0].size > 1 {
+    if problem.slots[0].size > 1 {
         let factors: Vec<Cost> =
-            problem.seats.iter().map(|seat| problem.mean_factor(seat.size)).collect();
-        let mean = |step: Move| links(step) * factors[usize::from(step.seat)];
+            problem.slots.iter().map(|slot| problem.mean_factor(slot.size)).collect();
+        let mean = |step: Move| links(step) * factors[usize::from(step.slot)];
         let limit = tolerated(least_to_finish(&moves, &ends, |step, rest| rest.max(mean(step)))[0]);
         moves.retain(|step| mean(*step) <= limit);
         keep_the_best(&mut moves, &ends, links);
@@ -101,7 +102,7 @@ fn best_by_links(problem: &Problem) -> (Vec<Move>, Vec<u8>) {
     (moves, ends)
 }
 
-/// Every move, by seat, set used and lowest indices; and the sets in which a plan may end.
+/// Every move, by slot, set used and lowest indices; and the sets in which a plan may end.
 fn all_moves(problem: &Problem) -> (Vec<Move>, Vec<u8>) {
     let mut by_size = [const { Vec::new() }; MOST_GPUS + 1];
     for set in (0..=u8::MAX)
@@ -112,10 +113,10 @@ fn all_moves(problem: &Problem) -> (Vec<Move>, Vec<u8>) {
         by_size[set.count_ones() as usize].push(set);
     }
     let (mut moves, mut taken) = (Vec::with_capacity(1024), 0);
-    for (seat, size) in (0..).zip(problem.seats.iter().map(|seat| seat.size)) {
+    for (slot, size) in (0..).zip(problem.slots.iter().map(|slot| slot.size)) {
         for &used in &by_size[taken] {
             let groups = by_size[size].iter().filter(|group| **group & used == 0);
-            moves.extend(groups.map(|&group| Move { seat, used, group }));
+            moves.extend(groups.map(|&group| Move { slot, used, group }));
         }
         taken += size;
     }
@@ -154,7 +155,7 @@ struct Ring<'a> {
     /// Where the moves from each set used start and end.
     from: [(usize, usize); SETS],
     /// For each move, the least cost of it and all later ones, but for its link to the previous
-    /// seat. There is one for each GPU at which the first seat may close the ring.
+    /// slot. There is one for each GPU at which the first slot may close the ring.
     onward: Vec<Lanes>,
     /// The cost of the best pair from each set to each GPU, in a unit that outweighs criterion 5.
     nearest: [Lanes; SETS],
@@ -183,14 +184,14 @@ impl<'a> Ring<'a> {
             let (start, end) = &mut ring.from[step.before()];
             (*start, *end) = (at, (at + 1).max(*end));
 
-            let (seat, group) = (usize::from(step.seat), usize::from(step.group));
+            let (slot, group) = (usize::from(step.slot), usize::from(step.group));
             let mut rest =
-                [if seat + 1 == problem.seats.len() { 0.0 } else { f64::INFINITY }; MOST_GPUS];
-            for (next, link) in ring.next(seat + 1, step.after(), step.group) {
+                [if slot + 1 == problem.slots.len() { 0.0 } else { f64::INFINITY }; MOST_GPUS];
+            for (next, link) in ring.next(slot + 1, step.after(), step.group) {
                 rest = least_of(rest, ring.onward[next].map(|cost| cost + link));
             }
             let (to_first, siblings) =
-                (problem.seats[seat].to_first as f64, siblings[group] as f64);
+                (problem.slots[slot].to_first as f64, siblings[group] as f64);
             ring.onward[at] = std::array::from_fn(|gpu| {
                 rest[gpu] + to_first * ring.nearest[group][gpu] + siblings
             });
@@ -198,16 +199,16 @@ impl<'a> Ring<'a> {
         ring
     }
 
-    /// A seat's moves from a set used, each with the cost of its link to the previous group.
-    fn next(&self, seat: usize, used: usize, previous: u8) -> impl Iterator<Item = (usize, f64)> {
+    /// A slot's moves from a set used, each with the cost of its link to the previous group.
+    fn next(&self, slot: usize, used: usize, previous: u8) -> impl Iterator<Item = (usize, f64)> {
         let (start, end) = self.from[used];
-        let times = self.problem.seats.get(seat).map_or(0.0, |seat| seat.to_previous as f64);
+        let times = self.problem.slots.get(slot).map_or(0.0, |slot| slot.to_previous as f64);
         let link = move |group: u8| times * least_over(previous, &self.nearest[usize::from(group)]);
-        (start..end).map(move |at| (at, if seat > 0 { link(self.moves[at].group) } else { 0.0 }))
+        (start..end).map(move |at| (at, if slot > 0 { link(self.moves[at].group) } else { 0.0 }))
     }
 
     fn walk(&self) -> Groups {
-        let mut groups = Groups::with_capacity(self.problem.seats.len());
+        let mut groups = Groups::with_capacity(self.problem.slots.len());
         let (mut used, mut first, mut previous) = (0, None, 0);
         loop {
             let whole = self.next(groups.len(), used, previous).map(|(at, link)| {

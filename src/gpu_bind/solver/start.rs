@@ -5,7 +5,7 @@ use crate::gpu_bind::problem::Problem;
 use crate::gpu_bind::transport::{Column, Shipment};
 use crate::gpu_bind::work::Work;
 
-/// For seats of one GPU each: the least total distance, and of such plans the smallest packages.
+/// For slots of one GPU each: the least total distance, and of such plans the smallest packages.
 pub(super) fn nearest(problem: &Problem, work: &Work) -> Solution {
     // Each sort of GPU is two columns: the load that its GPUs must take, and the load they may.
     let mut columns = Vec::new();
@@ -24,7 +24,7 @@ pub(super) fn nearest(problem: &Problem, work: &Work) -> Solution {
         }
     }
     let mut supply = vec![0; problem.distance.len()];
-    problem.seats.iter().for_each(|seat| supply[seat.row] += 1);
+    problem.slots.iter().for_each(|slot| supply[slot.row] += 1);
     let unit = problem.ring_unit();
     let cost = |row: usize, column: usize| {
         problem.distance[row][sample[column]] * unit + problem.siblings[sample[column]]
@@ -42,23 +42,23 @@ pub(super) fn nearest(problem: &Problem, work: &Work) -> Solution {
         *flow -= 1;
         stocks[*column].pop()
     };
-    let groups = problem.seats.iter().map(|seat| Vec::from_iter(lowest_due(seat.row))).collect();
+    let groups = problem.slots.iter().map(|slot| Vec::from_iter(lowest_due(slot.row))).collect();
     Solution { groups, optimal: shipment.exact }
 }
 
-/// Each seat in turn takes the nearest free GPU, and then those that are cheapest to add.
+/// Each slot in turn takes the nearest free GPU, and then those that are cheapest to add.
 pub(super) fn greedy(problem: &Problem) -> Groups {
     let mut free: Vec<usize> = (0..problem.gpus()).collect();
-    let mut needed: usize = problem.seats.iter().map(|seat| seat.size).sum();
+    let mut needed: usize = problem.slots.iter().map(|slot| slot.size).sum();
     let mut owed = problem.required.iter().filter(|required| **required).count();
     let mut groups = Groups::new();
-    for seat in &problem.seats {
+    for slot in &problem.slots {
         let mut attach = vec![0; problem.gpus()];
         let mut group = Vec::new();
-        for _ in 0..seat.size {
+        for _ in 0..slot.size {
             let allowed = free.iter().filter(|gpu| owed < needed || problem.required[**gpu]);
             let price = |gpu: &usize| {
-                (attach[*gpu], !problem.required[*gpu], problem.distance[seat.row][*gpu])
+                (attach[*gpu], !problem.required[*gpu], problem.distance[slot.row][*gpu])
             };
             let Some(gpu) = allowed.copied().min_by_key(price) else { break };
             free.retain(|other| *other != gpu);

@@ -40,7 +40,7 @@ impl CompareError {
 
 /// What `compare` needs of a report.
 #[derive(Deserialize)]
-struct Incoming<'a> {
+struct ParsedReport<'a> {
     version: u32,
     node: String,
     verdict: Verdict,
@@ -52,20 +52,20 @@ struct Incoming<'a> {
     backend: Option<String>,
     node_gpus: Option<usize>,
     #[serde(default)]
-    gpus: Vec<IncomingGpu>,
+    gpus: Vec<ParsedGpu>,
     #[serde(borrow, default)]
-    transfers: Vec<IncomingTransfer<'a>>,
+    transfers: Vec<ParsedTransfer<'a>>,
 }
 
 #[derive(Deserialize)]
-struct IncomingGpu {
+struct ParsedGpu {
     index: GpuIndex,
     pci: Option<PciAddress>,
     model: Option<String>,
 }
 
 #[derive(Deserialize)]
-struct IncomingTransfer<'a> {
+struct ParsedTransfer<'a> {
     #[serde(borrow)]
     src: Cow<'a, str>,
     #[serde(borrow)]
@@ -77,7 +77,7 @@ struct IncomingTransfer<'a> {
     over_pcie: bool,
 }
 
-impl IncomingTransfer<'_> {
+impl ParsedTransfer<'_> {
     /// Without the number of the host's NUMA node, which a BIOS setting changes.
     fn route(&self) -> Option<Route> {
         let gpu = |memory: &str| {
@@ -169,7 +169,7 @@ impl Fleet {
     }
 
     fn add(&mut self, text: &[u8]) -> Result<(), String> {
-        let report: Incoming<'_> = serde_json::from_slice(text).map_err(|error| {
+        let report: ParsedReport<'_> = serde_json::from_slice(text).map_err(|error| {
             format!("not a report of `topobind check --json`: {error} of that report")
         })?;
         if report.version != Summary::VERSION {

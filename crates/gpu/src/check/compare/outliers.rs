@@ -66,7 +66,7 @@ impl Rates {
 type Plan = (usize, Vec<GpuIndex>);
 
 /// What is usual in the fleet.
-struct Norms<'a> {
+struct FleetStatistics<'a> {
     fleet: &'a Fleet,
     /// The sorted rates of each series.
     rates: Vec<Vec<f32>>,
@@ -91,7 +91,7 @@ impl Node {
     }
 }
 
-impl<'a> Norms<'a> {
+impl<'a> FleetStatistics<'a> {
     fn of(fleet: &'a Fleet) -> Self {
         let mut rates = vec![Vec::new(); fleet.series.values.len()];
         let mut plans: HashMap<Plan, (usize, HashMap<u32, usize>)> = HashMap::new();
@@ -208,14 +208,14 @@ impl<'a> Norms<'a> {
 impl Fleet {
     /// A link stands out below `threshold` times the median of the same link on the other nodes.
     pub fn compare(&self, threshold: f64) -> Comparison {
-        let norms = Norms::of(self);
+        let statistics = FleetStatistics::of(self);
         let (mut odd, mut uncompared) = (Vec::new(), Vec::new());
         for node in &self.nodes {
-            let links = norms.links(node);
+            let links = statistics.links(node);
             if links.is_empty() {
                 uncompared.push(node.name.clone());
             }
-            let examined = norms.examine(node, &links, threshold);
+            let examined = statistics.examine(node, &links, threshold);
             if examined.stands_out() || examined.verdict != Verdict::Pass {
                 odd.push(examined);
             }

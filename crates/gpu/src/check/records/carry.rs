@@ -14,11 +14,11 @@ use crate::check::subject::Route;
 
 /// The transfers that wait for their turn, the longest waiting first.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Leftovers {
+pub struct PendingTransfers {
     routes: Vec<Route<Identity>>,
 }
 
-impl Record for Leftovers {
+impl Record for PendingTransfers {
     const FILE: &'static str = "leftovers.json";
     const VERSION: u32 = 1;
 }
@@ -28,7 +28,7 @@ pub fn between_packages(topology: &Topology, route: Route) -> Route {
     route.rename(|gpu| Some(package(topology, *gpu))).unwrap_or(route)
 }
 
-impl Leftovers {
+impl PendingTransfers {
     /// Those of GPUs that are still there, as routes between packages.
     pub fn queue(&self, topology: &Topology) -> Vec<Route> {
         self.routes.iter().filter_map(|route| route.rename(|gpu| gpu.find(topology))).collect()

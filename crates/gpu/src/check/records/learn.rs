@@ -16,7 +16,7 @@ use crate::check::subject::Subject;
 /// A link that is gone still leaves the way through the host.
 const LEAST_SHARE: f64 = 0.01;
 
-struct Revision<'a> {
+struct WeakLinkUpdate<'a> {
     criteria: &'a Criteria<'a>,
     evidence: &'a Evidence,
     judgement: &'a Judgement,
@@ -29,11 +29,11 @@ pub fn revise(
     evidence: &Evidence,
     judgement: &Judgement,
 ) {
-    let (topology, revision) = (criteria.topology, Revision { criteria, evidence, judgement });
-    let found = revision.weak_pairs();
+    let (topology, update) = (criteria.topology, WeakLinkUpdate { criteria, evidence, judgement });
+    let found = update.weak_pairs();
     // A check in a cgroup cannot tell a hidden GPU from a replaced one.
     stored.links.retain(|link| match link.ends(topology) {
-        Some(ends) => !found.contains_key(&ends) && !revision.clears(ends, link.expected),
+        Some(ends) => !found.contains_key(&ends) && !update.clears(ends, link.expected),
         None => !criteria.whole_node || topology.gpus().iter().any(|gpu| gpu.hidden),
     });
     stored.links.extend(found.into_iter().map(|(ends, shortfall)| WeakLink {
@@ -43,7 +43,7 @@ pub fn revise(
     }));
 }
 
-impl Revision<'_> {
+impl WeakLinkUpdate<'_> {
     fn ends(&self, a: GpuIndex, b: GpuIndex) -> [GpuIndex; 2] {
         let [a, b] = [a, b].map(|gpu| package(self.criteria.topology, gpu));
         [a.min(b), a.max(b)]

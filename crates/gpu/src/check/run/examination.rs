@@ -21,7 +21,7 @@ use crate::check::judge::criteria::Criteria;
 use crate::check::process::Process;
 use crate::check::reading::Readings;
 use crate::check::records::baseline::Baseline;
-use crate::check::records::carry::{Leftovers, StuckWorker};
+use crate::check::records::carry::{PendingTransfers, StuckWorker};
 use crate::check::records::learn;
 use crate::check::records::ledger::{Ledger, Period, Reporter};
 use crate::check::records::results::GpuOutcome;
@@ -186,7 +186,8 @@ impl<'a> Examination<'a> {
         }
     }
 
-    /// A job that started during the check would explain a slow link or a hang, so that is asked again.
+    /// A job that started during the check would explain a slow link or a hang, so that is asked
+    /// again.
     fn judge(&mut self, site: &Site<'_>) {
         let check = self.check;
         self.criteria.other_jobs |= !site.no_other_job(check.job);
@@ -253,7 +254,8 @@ impl<'a> Examination<'a> {
         if confined {
             return;
         }
-        // NVML omits what a cgroup hides. The PCI bus does not, and Slurm's own hooks have no cgroup.
+        // NVML omits what a cgroup hides. The PCI bus does not, and Slurm's own hooks have no
+        // cgroup.
         let really_gone = |gpu: &&Identity| {
             let on_bus = |(root, pci): (&std::path::PathBuf, _)| {
                 root.join(format!("sys/bus/pci/devices/{pci}")).exists()
@@ -313,7 +315,7 @@ impl<'a> Examination<'a> {
             return;
         }
         check.update(|weak| learn::revise(weak, criteria, evidence, judgement));
-        check.update(|queue: &mut Leftovers| {
+        check.update(|queue: &mut PendingTransfers| {
             queue.revise(criteria.topology, &evidence.trials, &judgement.left)
         });
     }

@@ -149,7 +149,7 @@ fn sample(Measurement { transfer, outcome }: Measurement, rate: Rate) -> (Sample
 }
 
 /// Why a runtime may lack a sound GPU.
-fn excuse(gpu: &Gpu, backend: BackendKind, unknown_devices: &[String]) -> Option<String> {
+fn benign_absence(gpu: &Gpu, backend: BackendKind, unknown_devices: &[String]) -> Option<String> {
     if backend == BackendKind::Sim {
         None
     } else if backend.vendor() != Some(gpu.vendor) {
@@ -194,7 +194,7 @@ impl<F: FnMut(Activity)> Probe for Tester<F> {
             match why {
                 Unusable::Hardware(cause) => opening.broken.push((gpu, cause)),
                 Unusable::Missing => {
-                    match excuse(topology.gpu(gpu), setup.kind, &opened.unknown_devices) {
+                    match benign_absence(topology.gpu(gpu), setup.kind, &opened.unknown_devices) {
                         Some(cause) => opening.skipped.push((gpu, cause)),
                         None => opening.absent.push(gpu),
                     }

@@ -13,7 +13,7 @@ use crate::check::evidence::Evidence;
 use crate::check::judge::criteria::Criteria;
 use crate::check::probe::{Locked, Locks, Opening, Probe, ProbeConfig, Round, Stop};
 use crate::check::process::Process;
-use crate::check::records::carry::Leftovers;
+use crate::check::records::carry::PendingTransfers;
 use crate::check::subject::Route;
 use crate::sweep::BackendKind;
 
@@ -89,7 +89,8 @@ impl Transfers<'_, '_> {
         }
     }
 
-    /// Starts a worker whose runtime is shown `shown`, and has it open those of `gpus` that are free.
+    /// Starts a worker whose runtime is shown `shown`, and has it open those of `gpus` that are
+    /// free.
     fn open(
         &mut self,
         gpus: &[GpuIndex],
@@ -189,7 +190,7 @@ impl Transfers<'_, '_> {
     fn procedure(&self) -> Procedure {
         Procedure {
             bytes: self.check.bytes,
-            queue: self.check.load::<Leftovers>().queue(self.criteria.topology),
+            queue: self.check.load::<PendingTransfers>().queue(self.criteria.topology),
             passes: if self.check.baseline == BaselineUse::Compare { 1 } else { BASELINE_PASSES },
             pause: if self.check.simulated() { Duration::ZERO } else { PAUSE_BETWEEN_TRIES },
         }

@@ -102,7 +102,7 @@ pub struct Declaration {
 macro_rules! functions {
     ($table:ident { $($method:ident($($argument:ident: $type:ty),*) = $hip:literal, $cuda:literal;)* }) => {
         pub(super) struct $table {
-            namer: Namer,
+            error_names: ErrorNames,
             $($method: unsafe extern "C" fn($($type),*) -> c_int,)*
         }
 
@@ -111,16 +111,16 @@ macro_rules! functions {
             const DECLARATIONS: &[Declaration] =
                 &[$(Declaration { names: [$hip, $cuda], parameters: &[$(stringify!($type)),*] }),*];
 
-            fn load(library: &Library, namer: Namer) -> Result<Self, String> {
-                let flavor = namer.flavor() as usize;
+            fn load(library: &Library, error_names: ErrorNames) -> Result<Self, String> {
+                let flavor = error_names.flavor() as usize;
                 // SAFETY: each function is given the type that the vendor's header declares.
-                unsafe { Ok(Self { namer, $($method: symbol(library, [$hip, $cuda][flavor])?,)* }) }
+                unsafe { Ok(Self { error_names, $($method: symbol(library, [$hip, $cuda][flavor])?,)* }) }
             }
 
             $(pub(super) unsafe fn $method(&self, $($argument: $type),*) -> Result<(), Error> {
                 // SAFETY: the caller keeps the function's contract.
                 let code = unsafe { (self.$method)($($argument),*) };
-                self.namer.check([$hip, $cuda], code)
+                self.error_names.check([$hip, $cuda], code)
             })*
         }
     };
@@ -213,17 +213,17 @@ impl Api {
         // A runtime starts threads and registers exit handlers, so it is never unloaded.
         let library = Box::leak(Box::new(open_library(flavor)?));
         // SAFETY: each function is given the type that the vendor's header declares.
-        let namer = unsafe {
+        let error_names = unsafe {
             match flavor {
-                Flavor::Hip => Namer::Hip(symbol(library, "hipGetErrorName")?),
-                Flavor::Cuda => Namer::Cuda(symbol(library, "cuGetErrorName")?),
+                Flavor::Hip => ErrorNames::Hip(symbol(library, "hipGetErrorName")?),
+                Flavor::Cuda => ErrorNames::Cuda(symbol(library, "cuGetErrorName")?),
             }
         };
         let specific = match flavor {
-            Flavor::Hip => Specific::Hip(HipOnly::load(library, namer)?),
-            Flavor::Cuda => Specific::Cuda(CudaOnly::load(library, namer)?),
+            Flavor::Hip => Specific::Hip(HipOnly::load(library, error_names)?),
+            Flavor::Cuda => Specific::Cuda(CudaOnly::load(library, error_names)?),
         };
-        Ok(Self { common: Common::load(library, namer)?, specific })
+        Ok(Self { common: Common::load(library, error_names)?, specific })
     }
 }
 
@@ -268,12 +268,12 @@ unsafe fn symbol<F: Copy>(library: &Library, name: &str) -> Result<F, String> {
 
 /// The function that names a status.
 #[derive(Clone, Copy)]
-enum Namer {
+enum ErrorNames {
     Hip(unsafe extern "C" fn(c_int) -> *const c_char),
     Cuda(unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int),
 }
 
-impl Namer {
+impl ErrorNames {
     fn flavor(self) -> Flavor {
         match self {
             Self::Hip(_) => Flavor::Hip,
@@ -295,8 +295,8 @@ impl Namer {
         // SAFETY: both take any status, and give a static string or leave the pointer null.
         let name = unsafe {
             match self {
-                Self::Hip(namer) => name = namer(code),
-                Self::Cuda(namer) => drop(namer(code, &mut name)),
+                Self::Hip(error_names) => name = error_names(code),
+                Self::Cuda(error_names) => drop(error_names(code, &mut name)),
             }
             if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
         };

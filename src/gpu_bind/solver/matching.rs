@@ -5,10 +5,10 @@ mod ring;
 
 use super::Groups;
 use super::classes::Classes;
-use super::groups::{Lister, Pick, Sums, Wanted};
+use super::groups::{Enumerator, Pick, Sums, Wanted};
 use super::levels::{Demand, Levels};
 use super::links::Links;
-use super::memo::{Memo, Question, UNBOUNDED, zobrist};
+use super::memo::{Memo, Query, UNBOUNDED, zobrist};
 use crate::gpu_bind::problem::{Cost, Problem};
 use crate::gpu_bind::split::{Kinds, classify};
 use crate::gpu_bind::transport::{Column, Shipment};
@@ -25,10 +25,10 @@ pub(super) enum Goal {
     Ring,
 }
 
-/// The seats that are still empty, and what they must add up to by each settled goal.
+/// The slots that are still empty, and what they must add up to by each settled goal.
 #[derive(Clone, Copy)]
 struct Place {
-    /// How many seats are filled.
+    /// How many slots are filled.
     filled: usize,
     /// How many GPUs the others take.
     needed: usize,
@@ -38,7 +38,7 @@ struct Place {
     ring: Cost,
 }
 
-/// Seats of one size and the same distances.
+/// Slots of one size and the same distances.
 struct Kind {
     size: usize,
     /// 0 for the larger size, 1 for the smaller.
@@ -50,7 +50,7 @@ struct Kind {
     empty: usize,
 }
 
-/// Which groups a seat may take.
+/// Which groups a slot may take.
 struct Choice<'m> {
     kind: usize,
     /// Whether it must take from the first class that has a free GPU.
@@ -61,14 +61,14 @@ struct Choice<'m> {
     marked: [&'m [Pick]; 2],
 }
 
-pub(super) struct Seating<'a> {
+pub(super) struct Matching<'a> {
     problem: &'a Problem,
     classes: &'a Classes,
     levels: Levels,
     links: Links<'a>,
     work: &'a Work,
     kinds: Vec<Kind>,
-    /// The kind of each seat.
+    /// The kind of each slot.
     kind_of: Vec<usize>,
     /// For each class: the class in [`Self::links`] that it is part of, and what a GPU left idle
     /// adds to the distance.
@@ -84,10 +84,10 @@ pub(super) struct Seating<'a> {
     free: Vec<usize>,
     distance_memo: Memo,
     ring_memo: Memo,
-    listers: Vec<Lister<'a>>,
+    listers: Vec<Enumerator<'a>>,
 }
 
-impl<'a> Seating<'a> {
+impl<'a> Matching<'a> {
     pub(super) fn new(
         problem: &'a Problem,
         classes: &'a Classes,
@@ -95,15 +95,15 @@ impl<'a> Seating<'a> {
         links: Links<'a>,
         work: &'a Work,
     ) -> Result<Self, Exhausted> {
-        let (seats, ideal) = (&problem.seats, ideal_distances(problem, columns, work)?);
+        let (slots, ideal) = (&problem.slots, ideal_distances(problem, columns, work)?);
         let samples = || classes.list.iter().map(|class| class.members[0]);
-        let sorts = classify(seats.len(), |a, b| {
-            (seats[a].size, seats[a].row) == (seats[b].size, seats[b].row)
+        let sorts = classify(slots.len(), |a, b| {
+            (slots[a].size, slots[a].row) == (slots[b].size, slots[b].row)
         });
-        let kinds = sorts.first.iter().map(|seat| seats[*seat]).map(|seat| Kind {
-            size: seat.size,
-            which: usize::from(seat.size < seats[0].size),
-            excess: samples().map(|gpu| ideal.excess(seat.row, columns.of[gpu])).collect(),
+        let kinds = sorts.first.iter().map(|slot| slots[*slot]).map(|slot| Kind {
+            size: slot.size,
+            which: usize::from(slot.size < slots[0].size),
+            excess: samples().map(|gpu| ideal.excess(slot.row, columns.of[gpu])).collect(),
             empty: 0,
         });
         let idle_excess: Vec<Cost> =
@@ -113,7 +113,7 @@ impl<'a> Seating<'a> {
         by_idle_excess.sort();
         let mut by_siblings: Vec<_> = samples().map(|gpu| problem.siblings[gpu]).zip(0..).collect();
         by_siblings.sort();
-        let (needed, demand) = (seats.iter().map(|seat| seat.size).sum(), links.demand);
+        let (needed, demand) = (slots.iter().map(|slot| slot.size).sum(), links.demand);
         Ok(Self {
             problem,
             classes,
@@ -135,7 +135,7 @@ impl<'a> Seating<'a> {
         })
     }
 
-    /// Empties every seat. A search that ran out of work has left some filled.
+    /// Empties every slot. A search that ran out of work has left some filled.
     fn reset(&mut self) {
         self.free = self.classes.sizes();
         self.links.free = self.links.classes.sizes();
@@ -166,16 +166,16 @@ impl<'a> Seating<'a> {
             let excess = if goal == Goal::Links { UNBOUNDED } else { place.distance };
             let mut best: Option<(Vec<usize>, Vec<Pick>, Place)> = None;
             let choice = Choice { kind, anchored: false, excess, marked: ends };
-            self.each_move(place, choice, |seating, picks, mut next| {
-                let gpus = seating.gpus_just_taken(picks);
+            self.each_move(place, choice, |matching, picks, mut next| {
+                let gpus = matching.gpus_just_taken(picks);
                 let reaches = best.as_ref().is_none_or(|(lowest, ..)| gpus < *lowest)
                     && match goal {
-                        Goal::Links => seating.links.fits(next.demand, next.links)?,
-                        Goal::Distance => seating.keeps_distance(next)?,
+                        Goal::Links => matching.links.fits(next.demand, next.links)?,
+                        Goal::Distance => matching.keeps_distance(next)?,
                         Goal::Ring => {
-                            next.ring -= seating.ring_cost(place, ends, picks);
+                            next.ring -= matching.ring_cost(place, ends, picks);
                             let ends = ring::ends_after(place, ends, picks);
-                            seating.least_ring(next, ends, Question::within(next.ring))?.is_some()
+                            matching.least_ring(next, ends, Query::within(next.ring))?.is_some()
                         }
                     };
                 if reaches {
@@ -203,7 +203,7 @@ impl<'a> Seating<'a> {
         gpus
     }
 
-    /// Fills a seat in each way that may keep to the best links. `visitor` answers with the new
+    /// Fills a slot in each way that may keep to the best links. `visitor` answers with the new
     /// limit on the excess, or `None` to stop.
     fn each_move(
         &mut self,
@@ -217,15 +217,15 @@ impl<'a> Seating<'a> {
         let needed = place.needed - size;
 
         let spare = self.listers.pop();
-        let mut lister =
-            spare.unwrap_or_else(|| Lister::new(self.classes, self.links.floors, self.work));
-        lister.stock(
+        let mut enumerator =
+            spare.unwrap_or_else(|| Enumerator::new(self.classes, self.links.floors, self.work));
+        enumerator.stock(
             &self.free,
             |class| mark(marked, class),
             |class| self.kinds[kind].excess[class],
         );
         let wanted = Wanted { size, later: needed, anchored, limits: Sums { links, excess } };
-        lister.list(wanted, &mut |picks, sums| {
+        enumerator.list(wanted, &mut |picks, sums| {
             let next = Place {
                 filled: place.filled + 1,
                 needed,
@@ -240,11 +240,11 @@ impl<'a> Seating<'a> {
             picks.iter().for_each(|pick| self.put_back(*pick));
             Ok(excess.map(|excess| Sums { links, excess }))
         })?;
-        self.listers.push(lister);
+        self.listers.push(enumerator);
         Ok(())
     }
 
-    /// What is free of the first class that has any, and its excess, if the empty seats can do
+    /// What is free of the first class that has any, and its excess, if the empty slots can do
     /// without.
     fn first_to_idle(&self, place: Place) -> Option<(Pick, Cost)> {
         let class = self.free.iter().position(|free| *free > 0)?;
@@ -301,7 +301,7 @@ fn mark(groups: [&[Pick]; 2], class: usize) -> usize {
 /// The least distances if links did not matter.
 fn ideal_distances(problem: &Problem, columns: &Kinds, work: &Work) -> Result<Shipment, Exhausted> {
     let mut supply = vec![0; problem.distance.len()];
-    problem.seats.iter().for_each(|seat| supply[seat.row] += seat.size);
+    problem.slots.iter().for_each(|slot| supply[slot.row] += slot.size);
     let empty = |gpu: &usize| Column { room: 0, required: problem.required[*gpu] };
     let mut rooms: Vec<Column> = columns.first.iter().map(empty).collect();
     columns.of.iter().for_each(|column| rooms[*column].room += 1);

@@ -1,34 +1,30 @@
-//! Criterion 3. Seats of one kind have no order here, so the first free GPU picks the next seat.
+//! Criterion 3. Slots of one kind have no order here, so the first free GPU picks the next slot.
 
-use super::{Choice, Place, Seating};
+use super::{Choice, Matching, Place};
 use crate::gpu_bind::problem::Cost;
-use crate::gpu_bind::solver::memo::{Question, Visit, least_from, zobrist};
+use crate::gpu_bind::solver::memo::{Query, Visit, least_from, zobrist};
 use crate::gpu_bind::work::Exhausted;
 
-impl Seating<'_> {
+impl Matching<'_> {
     pub(super) fn settle_distance(&mut self) -> Result<Cost, Exhausted> {
-        least_from(0, |question| self.least_distance(self.start, question))
+        least_from(0, |query| self.least_distance(self.start, query))
     }
 
-    /// Whether the empty seats can be filled so that the plan is best by criteria 1 to 3.
+    /// Whether the empty slots can be filled so that the plan is best by criteria 1 to 3.
     pub(super) fn keeps_distance(&mut self, place: Place) -> Result<bool, Exhausted> {
-        Ok(self.least_distance(place, Question::within(place.distance))?.is_some())
+        Ok(self.least_distance(place, Query::within(place.distance))?.is_some())
     }
 
-    /// The least distance of the empty seats, if they can keep to the best links.
-    fn least_distance(
-        &mut self,
-        place: Place,
-        question: Question,
-    ) -> Result<Option<Cost>, Exhausted> {
+    /// The least distance of the empty slots, if they can keep to the best links.
+    fn least_distance(&mut self, place: Place, query: Query) -> Result<Option<Cost>, Exhausted> {
         if !self.links.fits(place.demand, place.links)? {
             return Ok(None);
         }
         self.work.spend(16 + self.free.len() + self.kinds.len())?;
-        let seats = self.kinds.iter().enumerate().map(|(at, kind)| zobrist([4, at, kind.empty]));
-        let key = seats.fold(self.free_key(), u64::wrapping_add);
+        let slots = self.kinds.iter().enumerate().map(|(at, kind)| zobrist([4, at, kind.empty]));
+        let key = slots.fold(self.free_key(), u64::wrapping_add);
         let known = self.distance_memo.recall(key);
-        let mut visit = Visit::new(key, known, question, || self.distance_bound(place));
+        let mut visit = Visit::new(key, known, query, || self.distance_bound(place));
         let first = self.free.iter().position(|free| *free > 0);
         let (Some(first), 1..) = (first, place.needed) else {
             visit.found(self.distance_bound(place));
@@ -36,17 +32,17 @@ impl Seating<'_> {
         };
 
         for kind in 0..self.kinds.len() {
-            let excess = visit.question.most;
+            let excess = visit.query.most;
             if visit.is_open()
                 && self.kinds[kind].empty > 0
                 && self.kinds[kind].excess[first] <= excess
             {
                 let choice = Choice { kind, anchored: true, excess, marked: [&[]; 2] };
-                self.each_move(place, choice, |seating, _, next| {
+                self.each_move(place, choice, |matching, _, next| {
                     let cost = place.distance - next.distance;
-                    let rest = seating.least_distance(next, visit.question.after(cost))?;
+                    let rest = matching.least_distance(next, visit.query.after(cost))?;
                     rest.inspect(|rest| visit.found(cost + rest));
-                    Ok(visit.is_open().then_some(visit.question.most))
+                    Ok(visit.is_open().then_some(visit.query.most))
                 })?;
             }
         }
@@ -54,14 +50,14 @@ impl Seating<'_> {
             && let Some((idle, cost)) = self.first_to_idle(place)
         {
             self.take(idle);
-            self.least_distance(place, visit.question.after(cost))?
+            self.least_distance(place, visit.query.after(cost))?
                 .inspect(|rest| visit.found(cost + rest));
             self.put_back(idle);
         }
         Ok(self.distance_memo.close(visit))
     }
 
-    /// A distance that the empty seats cannot beat. With none, it is exact.
+    /// A distance that the empty slots cannot beat. With none, it is exact.
     fn distance_bound(&self, place: Place) -> Cost {
         // Running out is noticed at the next step.
         _ = self.work.spend(self.free.len() * self.kinds.len());

@@ -1,40 +1,40 @@
-//! Criterion 4 and the packages of criterion 5. Seats are filled in rank order.
+//! Criterion 4 and the packages of criterion 5. Slots are filled in rank order.
 
-use super::{Choice, Place, Seating, mark};
-use crate::gpu_bind::problem::{Cost, Seat, pairs};
+use super::{Choice, Matching, Place, mark};
+use crate::gpu_bind::problem::{Cost, Slot, pairs};
 use crate::gpu_bind::solver::groups::Pick;
 use crate::gpu_bind::solver::levels::Chain;
-use crate::gpu_bind::solver::memo::{Question, Visit, least_from, zobrist};
+use crate::gpu_bind::solver::memo::{Query, Visit, least_from, zobrist};
 use crate::gpu_bind::work::Exhausted;
 
-/// The groups of the previous seat and of the first.
+/// The groups of the previous slot and of the first.
 type Ends<'a> = [&'a [Pick]; 2];
 
-/// The ends once the next seat has taken a group.
+/// The ends once the next slot has taken a group.
 pub(super) fn ends_after<'a>(place: Place, [_, first]: Ends<'a>, group: &'a [Pick]) -> Ends<'a> {
     [group, if place.filled == 0 { group } else { first }]
 }
 
-impl Seating<'_> {
+impl Matching<'_> {
     pub(super) fn settle_ring(&mut self) -> Result<Cost, Exhausted> {
         let low = self.ring_bound(self.start, [&[]; 2]);
-        least_from(low, |question| self.least_ring(self.start, [&[]; 2], question))
+        least_from(low, |query| self.least_ring(self.start, [&[]; 2], query))
     }
 
-    /// Those of the ends that an empty seat is a neighbour of.
+    /// Those of the ends that an empty slot is a neighbour of.
     pub(super) fn neighbours<'e>(&self, place: Place, [previous, first]: Ends<'e>) -> Ends<'e> {
-        let empty = &self.problem.seats[place.filled..];
-        let follows = empty.first().is_some_and(|seat| seat.to_previous > 0);
-        let closes = empty.iter().any(|seat| seat.to_first > 0);
+        let empty = &self.problem.slots[place.filled..];
+        let follows = empty.first().is_some_and(|slot| slot.to_previous > 0);
+        let closes = empty.iter().any(|slot| slot.to_first > 0);
         [if follows { previous } else { &[] }, if closes { first } else { &[] }]
     }
 
-    /// The least cost of the empty seats, if they can keep to the best links and distance.
+    /// The least cost of the empty slots, if they can keep to the best links and distance.
     pub(super) fn least_ring(
         &mut self,
         place: Place,
         ends: Ends<'_>,
-        question: Question,
+        query: Query,
     ) -> Result<Option<Cost>, Exhausted> {
         self.work.spend(16 + self.free.len())?;
         // Most moves fail this, and it is the cheapest test.
@@ -48,7 +48,7 @@ impl Seating<'_> {
             .map(|pick| self.key_part(pick.class, mark(ends, pick.class)));
         let key = marks.fold(self.free_key() ^ zobrist([4, place.filled, 0]), u64::wrapping_add);
         let known = self.ring_memo.recall(key);
-        let mut visit = Visit::new(key, known, question, || self.ring_bound(place, ends));
+        let mut visit = Visit::new(key, known, query, || self.ring_bound(place, ends));
         // The memo speaks only of places that the earlier goals allow.
         if visit.is_hopeless() || !self.keeps_distance(place)? {
             return Ok(None);
@@ -59,11 +59,11 @@ impl Seating<'_> {
                 let anchored = place.filled == 0 && self.turns_freely();
                 let choice = Choice { kind, anchored, excess: place.distance, marked: ends };
                 let later = self.plain_links(place.filled + 1) * self.ring_unit;
-                self.each_move(place, choice, |seating, group, next| {
-                    let cost = seating.ring_cost(place, ends, group);
-                    if cost + later <= visit.question.most {
+                self.each_move(place, choice, |matching, group, next| {
+                    let cost = matching.ring_cost(place, ends, group);
+                    if cost + later <= visit.query.most {
                         let ends = ends_after(place, ends, group);
-                        let rest = seating.least_ring(next, ends, visit.question.after(cost))?;
+                        let rest = matching.least_ring(next, ends, visit.query.after(cost))?;
                         rest.inspect(|rest| visit.found(cost + rest));
                     }
                     Ok(visit.is_open().then_some(place.distance))
@@ -74,7 +74,7 @@ impl Seating<'_> {
                 {
                     let next = Place { distance: place.distance - excess, ..place };
                     self.take(idle);
-                    self.least_ring(next, ends, visit.question)?.inspect(|cost| visit.found(*cost));
+                    self.least_ring(next, ends, visit.query)?.inspect(|cost| visit.found(*cost));
                     self.put_back(idle);
                 }
             }
@@ -83,17 +83,17 @@ impl Seating<'_> {
         Ok(self.ring_memo.close(visit))
     }
 
-    /// Whether the seats are a ring of equals, so that any one may be called the first.
+    /// Whether the slots are a ring of equals, so that any one may be called the first.
     fn turns_freely(&self) -> bool {
-        let seats = &self.problem.seats;
-        let even = |(at, seat): (usize, &Seat)| {
-            (seat.to_previous, seat.to_first)
-                == (Cost::from(at > 0), Cost::from(at + 1 == seats.len()))
+        let slots = &self.problem.slots;
+        let even = |(at, slot): (usize, &Slot)| {
+            (slot.to_previous, slot.to_first)
+                == (Cost::from(at > 0), Cost::from(at + 1 == slots.len()))
         };
-        self.kinds.len() == 1 && seats.iter().enumerate().all(even)
+        self.kinds.len() == 1 && slots.iter().enumerate().all(even)
     }
 
-    /// What a group adds in the next seat.
+    /// What a group adds in the next slot.
     pub(super) fn ring_cost(
         &self,
         place: Place,
@@ -106,26 +106,26 @@ impl Seating<'_> {
                 .flat_map(|a| group.iter().map(|b| self.classes.cost.at(a.class, b.class)));
             costs.min().unwrap_or(0)
         };
-        let seat = self.problem.seats[place.filled];
-        let ring = seat.to_previous * best_pair(previous) + seat.to_first * best_pair(first);
+        let slot = self.problem.slots[place.filled];
+        let ring = slot.to_previous * best_pair(previous) + slot.to_first * best_pair(first);
         let siblings = |pick: &Pick| {
             self.problem.siblings[self.classes.list[pick.class].members[0]] * pick.count as Cost
         };
         ring * self.ring_unit + group.iter().map(siblings).sum::<Cost>()
     }
 
-    /// What the links of the seats from one on would cost if all were the cheapest pair.
+    /// What the links of the slots from one on would cost if all were the cheapest pair.
     fn plain_links(&self, from: usize) -> Cost {
-        let links = self.problem.seats[from..].iter().map(|seat| seat.to_previous + seat.to_first);
+        let links = self.problem.slots[from..].iter().map(|slot| slot.to_previous + slot.to_first);
         links.sum::<Cost>() * self.levels.base
     }
 
-    /// A cost that the empty seats cannot beat.
+    /// A cost that the empty slots cannot beat.
     fn ring_bound(&mut self, place: Place, ends: Ends<'_>) -> Cost {
-        let seats = &self.problem.seats;
+        let slots = &self.problem.slots;
         let mut ring = self.plain_links(place.filled);
-        let unbroken = seats[place.filled.max(1)..].iter().all(|seat| seat.to_previous > 0);
-        if unbroken && let Some(last) = seats[place.filled..].last() {
+        let unbroken = slots[place.filled.max(1)..].iter().all(|slot| slot.to_previous > 0);
+        if unbroken && let Some(last) = slots[place.filled..].last() {
             _ = self.work.spend(self.levels.steps());
             let [from, to] = ends.map(|end| end.first().map(|pick| pick.class));
             let closes = last.to_first > 0;
