@@ -119,6 +119,40 @@ pub struct Readings {
     pub unread: Vec<String>,
 }
 
+/// Where a single reading comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Source {
+    /// The files of a GPU and of the bridges above it.
+    Sysfs,
+    /// The kernel's log.
+    Log,
+    Nvml,
+    /// The files of a network adapter.
+    Adapter,
+}
+
+/// How a single reading went.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", tag = "status", content = "text")]
+pub enum Answer {
+    Value(String),
+    /// The device or its driver has no such thing.
+    Unsupported,
+    /// This user may not read it.
+    Denied(String),
+    Error(String),
+}
+
+/// A single reading.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Item {
+    pub source: Source,
+    pub name: String,
+    pub gpu: Option<GpuIndex>,
+    pub answer: Answer,
+}
+
 impl Reading {
     pub fn uncorrectable(&mut self, name: impl Into<String>, count: Option<u64>) {
         self.uncorrectable.extend(count.map(|count| (name.into(), count)));

@@ -9,7 +9,10 @@ mod memory;
 mod stream;
 
 use std::ffi::{CStr, c_int};
+use std::path::PathBuf;
 use std::ptr;
+
+use serde::{Deserialize, Serialize};
 
 use api::{Api, Handle, Specific, constants};
 pub use api::{Cause, Error, Flavor};
@@ -24,17 +27,25 @@ pub struct Runtime {
 }
 
 /// A device's number among those that the runtime shows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ordinal(c_int);
 
 /// A device that the runtime shows. Listing it opens nothing.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Listed {
     pub ordinal: Ordinal,
     /// Its PCI address. The function of an AMD partition may be the partition's number.
     pub pci: String,
     /// On CUDA, its UUID as 32 hexadecimal digits, which tells MIG instances apart.
     pub uuid: Option<String>,
+}
+
+/// A runtime's library.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Installed {
+    /// With its version, such as `CUDA 12.4` or `HIP 6.3.42134`.
+    pub name: String,
+    pub file: Option<PathBuf>,
 }
 
 /// An open device.
@@ -48,6 +59,21 @@ pub struct Context {
 }
 
 impl Runtime {
+    /// Tells which library is installed, even if it would not start.
+    pub fn installed(flavor: Flavor) -> Result<Installed, Error> {
+        let api = Api::load(flavor).map_err(|cause| Error::new(Cause::NoLibrary, cause))?;
+        let mut number = 0;
+        // SAFETY: the version goes to an int of ours.
+        unsafe { api.version(&mut number) }?;
+        let version = match flavor {
+            Flavor::Hip => {
+                format!("{}.{}.{}", number / 10_000_000, number / 100_000 % 100, number % 100_000)
+            }
+            Flavor::Cuda => format!("{}.{}", number / 1000, number % 1000 / 10),
+        };
+        Ok(Installed { name: format!("{flavor} {version}"), file: api.file() })
+    }
+
     /// Loads and starts a runtime, and lists its devices. To have none is an error.
     pub fn start(flavor: Flavor) -> Result<(Self, Vec<Listed>), Error> {
         let api = Api::load(flavor).map_err(|cause| Error::new(Cause::NoLibrary, cause))?;

@@ -3,7 +3,7 @@
 mod fault;
 mod gpu;
 mod host;
-mod identify;
+pub mod identify;
 mod sim;
 
 use std::str::FromStr;
@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 pub use fault::Fault;
 pub use host::Host;
+use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 use topobind_node::syntax::{SyntaxError, quoted};
 use topobind_node::topology::{GpuIndex, Topology, Vendor};
@@ -83,7 +84,7 @@ impl FromStr for BackendKind {
 }
 
 /// Why a transfer could not run.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Error {
     /// This machine or runtime cannot do it. That says nothing of its health.
     #[error("{0}")]
@@ -103,7 +104,7 @@ pub enum Error {
 }
 
 /// Why a GPU could not be opened.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Unusable {
     /// The runtime works, and does not show this GPU.
     #[error("the runtime does not show it")]

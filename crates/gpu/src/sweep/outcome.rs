@@ -2,17 +2,19 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Device, Error, Mismatch, Transfer};
 
 /// A transfer and its outcome.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Measurement {
     /// As it ran: on a GPU for which we have no kernels, a copy engine stands in for `G`.
     pub transfer: Transfer,
     pub outcome: Outcome,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Outcome {
     /// Every iteration delivered the right data.
     Verified(Timing),
@@ -58,7 +60,7 @@ impl fmt::Display for Outcome {
 }
 
 /// The times of a transfer's iterations, after the warm-up.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Timing {
     pub bytes: u64,
     /// In the order in which they ran. Never empty.
@@ -77,7 +79,7 @@ impl Timing {
     }
 
     /// The rate of the fastest iteration that the clock saw. A disturbance only slows a copy down.
-    pub(crate) fn best_gbps(&self) -> Option<f64> {
+    pub fn best_gbps(&self) -> Option<f64> {
         let seen = self.seconds.iter().copied().filter(|seconds| *seconds > Self::NO_TIME);
         Some(self.bytes as f64 / seen.reduce(f64::min)? / 1e9)
     }

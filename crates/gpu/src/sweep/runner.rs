@@ -4,6 +4,8 @@ mod pass;
 
 use std::time::{Duration, Instant, SystemTime};
 
+use serde::{Deserialize, Serialize};
+
 use pass::Pass;
 use topobind_node::topology::Topology;
 
@@ -20,7 +22,7 @@ use super::{
 const MOST_ITERATIONS: u32 = 1_000_000;
 
 /// How a round is run.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Options {
     /// Iterations that are verified but not timed.
     pub warmups: u32,

@@ -2,10 +2,11 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
 use topobind_node::topology::{GpuIndex, Topology};
 
 /// Something that holds memory and does work. It displays as `C0` or `G0`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Device {
     /// A NUMA node, by Linux's number.
     Numa(u32),
@@ -58,7 +59,7 @@ impl fmt::Display for Device {
 }
 
 /// A kind of memory. Its value is its letter in TransferBench's newer dialect.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[repr(u8)]
 pub enum MemoryKind {
     Coherent = b'B',
@@ -104,7 +105,7 @@ impl MemoryKind {
 }
 
 /// A place for data, such as `G0`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Memory {
     pub kind: MemoryKind,
     pub index: u32,
@@ -132,7 +133,7 @@ impl fmt::Display for Memory {
 }
 
 /// What moves the data. Its value is its letter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[repr(u8)]
 pub enum ExecutorKind {
     /// Threads on a NUMA node.
@@ -152,7 +153,7 @@ impl ExecutorKind {
 }
 
 /// An executor, such as `D0`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Executor {
     pub kind: ExecutorKind,
     pub index: u32,
@@ -197,7 +198,7 @@ impl fmt::Display for Size {
 ///
 /// With no source it only writes, and with no destination it only reads. It displays as
 /// `(G0->G0->G1)`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Transfer {
     pub sources: Vec<Memory>,
     pub executor: Executor,

@@ -152,7 +152,8 @@ impl<'a> Visibility<'a> {
         variables::first_filters(list)
     }
 
-    fn own_uuid(&self, gpu: &Gpu) -> Option<String> {
+    /// A GPU's UUID, unless other partitions have the same.
+    pub fn own_uuid(&self, gpu: &Gpu) -> Option<String> {
         let bearers = self.node.gpus().iter().filter(|other| other.uuid == gpu.uuid).count();
         if bearers == 1 { gpu.uuid.clone() } else { None }
     }

@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 use topobind_node::sys::tree::Entry;
 use topobind_node::topology::PciAddress;
 
-use crate::check::reading::{PcieLink, Reading};
+use super::recorder::Recorder;
+use crate::check::reading::{Answer, PcieLink, Reading, Source};
 
 /// From this load on, an AMD GPU is at work for someone. An idle one shows a few percent at times.
-const BUSY_PERCENT: u32 = 20;
+const BUSY_PERCENT: u64 = 20;
 
 /// A GPU's function, then the bridges above it that serve nothing else.
 #[derive(Clone, Debug)]
@@ -27,8 +28,32 @@ fn names(directory: &Path) -> Vec<String> {
     Entry::root(&directory).names()
 }
 
-fn text(directory: &Path, name: &str) -> String {
-    Entry::root(&directory).join(name).read().unwrap_or_default()
+/// One directory of a [`PciPath`], whose files are recorded by their paths from the GPU's.
+struct Files<'a> {
+    directory: &'a Path,
+    levels_up: usize,
+    recorder: &'a mut Recorder,
+}
+
+impl Files<'_> {
+    fn text(&mut self, name: &str, show: impl FnOnce(&str) -> Option<String>) -> String {
+        let label = "../".repeat(self.levels_up) + name;
+        self.recorder.file((Source::Sysfs, &label), &self.directory.join(name), show)
+    }
+
+    fn number(&mut self, name: &str) -> Option<u64> {
+        let label = "../".repeat(self.levels_up) + name;
+        self.recorder.number((Source::Sysfs, &label), &self.directory.join(name))
+    }
+
+    /// Some of the counters in a file that has one on each line.
+    fn counters<const N: usize>(&mut self, name: &str, keys: [&str; N]) -> [Option<u64>; N] {
+        let text = self.text(name, |text| {
+            let show = |key: &&str| Some(format!("{key} {}", counter(text, key)?));
+            keys.iter().filter_map(show).reduce(|line, next| format!("{line}, {next}"))
+        });
+        keys.map(|key| counter(&text, key))
+    }
 }
 
 /// The number on the line that starts with a key, in text such as `ue: 0` or `BadTLP 3`.
@@ -66,48 +91,67 @@ impl PciPath {
     /// The narrowest link on the path. An AMD GPU has bridges of its own, and behind them always
     /// shows its full speed.
     pub fn link(&self) -> Option<PcieLink> {
-        let at = |directory: &PathBuf| {
-            link(&text(directory, "current_link_speed"), &text(directory, "current_link_width"))
+        self.recorded_link(&mut Recorder::default())
+    }
+
+    pub(super) fn recorded_link(&self, recorder: &mut Recorder) -> Option<PcieLink> {
+        let at = |(levels_up, directory): (usize, &PathBuf)| {
+            let mut files = Files { directory, levels_up, recorder };
+            let [speed, width] = ["current_link_speed", "current_link_width"]
+                .map(|name| files.text(name, |text| Some(text.trim().to_owned())));
+            link(&speed, &width)
         };
-        self.directories.iter().filter_map(at).min_by(|a, b| a.gbps().total_cmp(&b.gbps()))
+        let links = self.directories.iter().enumerate().filter_map(at);
+        links.min_by(|a, b| a.gbps().total_cmp(&b.gbps()))
     }
 
     /// Adds the counters that can be read.
-    pub fn read(&self, reading: &mut Reading) {
-        let Some(device) = self.directories.first() else { return };
-        for name in names(&device.join("ras")) {
-            // On MI300, newer kernels have `aca_umc` in place of `umc_err_count`.
-            let Some(block) = name.strip_suffix("_err_count").or(name.strip_prefix("aca_")) else {
-                continue;
-            };
-            let text = text(device, &format!("ras/{name}"));
-            reading.uncorrectable(format!("RAS {block}"), counter(&text, "ue"));
-            // Poisoned memory is counted as deferred, in place of uncorrectable.
-            reading.uncorrectable(format!("RAS {block} deferred"), counter(&text, "de"));
-            reading.corrected(format!("RAS {block}"), counter(&text, "ce"));
-        }
-        reading.corrected("PCIe replay", text(device, "pcie_replay_count").trim().parse().ok());
-        reading.in_use = text(device, "gpu_busy_percent").trim().parse().ok() >= Some(BUSY_PERCENT);
-        for directory in &self.directories {
-            read_aer(directory, reading);
+    pub(super) fn read(&self, reading: &mut Reading, recorder: &mut Recorder) {
+        let Some(directory) = self.directories.first() else {
+            return recorder.keep(Source::Sysfs, "its PCI device", || Answer::Unsupported);
+        };
+        let mut device = Files { directory, levels_up: 0, recorder };
+        read_ras(&mut device, reading);
+        reading.corrected("PCIe replay", device.number("pcie_replay_count"));
+        reading.in_use = device.number("gpu_busy_percent") >= Some(BUSY_PERCENT);
+        for (levels_up, directory) in self.directories.iter().enumerate() {
+            read_aer(&mut Files { directory, levels_up, recorder }, reading);
         }
     }
 }
 
-fn read_aer(directory: &Path, reading: &mut Reading) {
-    let Some(pci) = address(directory) else { return };
-    let [corrected, nonfatal, fatal] = ["correctable", "nonfatal", "fatal"]
-        .map(|kind| text(directory, &format!("aer_dev_{kind}")));
+fn read_ras(device: &mut Files<'_>, reading: &mut Reading) {
+    let names = names(&device.directory.join("ras"));
+    if names.is_empty() {
+        device.recorder.keep(Source::Sysfs, "ras", || Answer::Unsupported);
+    }
+    for name in names {
+        // On MI300, newer kernels have `aca_umc` in place of `umc_err_count`.
+        let Some(block) = name.strip_suffix("_err_count").or(name.strip_prefix("aca_")) else {
+            continue;
+        };
+        let [uncorrectable, deferred, corrected] =
+            device.counters(&format!("ras/{name}"), ["ue", "de", "ce"]);
+        reading.uncorrectable(format!("RAS {block}"), uncorrectable);
+        // Poisoned memory is counted as deferred, in place of uncorrectable.
+        reading.uncorrectable(format!("RAS {block} deferred"), deferred);
+        reading.corrected(format!("RAS {block}"), corrected);
+    }
+}
+
+fn read_aer(files: &mut Files<'_>, reading: &mut Reading) {
+    let Some(pci) = address(files.directory) else { return };
+    let [corrected] = files.counters("aer_dev_correctable", ["TOTAL_ERR_COR"]);
     // Software causes unsupported requests on sound hardware, by probing it.
-    let probes = counter(&nonfatal, "UnsupReq");
-    let nonfatal = counter(&nonfatal, "TOTAL_ERR_NONFATAL");
+    let [nonfatal, probes] = files.counters("aer_dev_nonfatal", ["TOTAL_ERR_NONFATAL", "UnsupReq"]);
     let nonfatal = nonfatal.map(|total| total.saturating_sub(probes.unwrap_or(0)));
-    reading.corrected(format!("AER {pci}"), counter(&corrected, "TOTAL_ERR_COR"));
+    let [fatal] = files.counters("aer_dev_fatal", ["TOTAL_ERR_FATAL"]);
+    reading.corrected(format!("AER {pci}"), corrected);
     reading.corrected(format!("AER {pci} unsupported request"), probes);
     reading.uncorrectable(format!("AER {pci} non-fatal"), nonfatal);
-    reading.uncorrectable(format!("AER {pci} fatal"), counter(&fatal, "TOTAL_ERR_FATAL"));
+    reading.uncorrectable(format!("AER {pci} fatal"), fatal);
     // A device whose link has failed cannot be asked, so only its root port may count the error.
     // That port's other totals include unsupported requests.
-    let received = text(directory, "aer_rootport_total_err_fatal").trim().parse().ok();
+    let received = files.number("aer_rootport_total_err_fatal");
     reading.uncorrectable(format!("AER root port {pci} fatal"), received);
 }

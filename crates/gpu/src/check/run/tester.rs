@@ -22,13 +22,15 @@ use crate::sweep::{
 /// A self-test measures no speed, so it needs little data.
 const SELF_TEST_BYTES: u64 = 4 << 20;
 
-/// What the tester is about to do, for one who watches in case it never comes back.
+/// What a worker is about to do, for one who watches in case it never comes back.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Activity {
     /// Starting the runtime, allocating or making streams. That can be slow on a sound node.
     Preparing,
     /// Handing work to these GPUs, or waiting for them.
     Driving(Vec<GpuIndex>),
+    /// Taking the reading of this name.
+    Reading(String),
 }
 
 pub(super) fn route(transfer: &Transfer) -> Option<Route> {
@@ -44,10 +46,18 @@ pub struct Tester<F> {
     locks: Vec<Lock>,
 }
 
-struct Watch<F> {
+/// Announces the sweep's calls into the runtime, and samples PCIe links under load.
+pub(super) struct Watch<F> {
     announce: F,
     paths: BTreeMap<GpuIndex, PciPath>,
     pcie: BTreeMap<GpuIndex, PcieLink>,
+}
+
+impl<F> Watch<F> {
+    /// One that samples no link.
+    pub(super) fn new(announce: F) -> Self {
+        Self { announce, paths: BTreeMap::new(), pcie: BTreeMap::new() }
+    }
 }
 
 impl<F: FnMut(Activity)> Observer for Watch<F> {
@@ -85,7 +95,7 @@ impl<F: FnMut(Activity)> Tester<F> {
             Some((*gpu, PciPath::find(config.sysroot.as_ref()?, config.topology.gpu(*gpu).pci?)))
         };
         let paths = config.gpus.iter().filter_map(path).collect();
-        let watch = Watch { announce, paths, pcie: BTreeMap::new() };
+        let watch = Watch { paths, ..Watch::new(announce) };
         Self { config, watch, runner: None, ready: Vec::new(), locks: Vec::new() }
     }
 

@@ -3,14 +3,17 @@
 //! One reads the node and its counters, and another drives the GPUs, so that a runtime which
 //! crashes or hangs takes no evidence with it.
 
+mod steps;
 mod supervisor;
 
 use std::io::{self, BufRead, Write};
 
 use serde::{Deserialize, Serialize};
+pub use steps::Measured;
 pub use supervisor::{Launcher, Worker};
 use topobind_node::topology::{GpuIndex, Topology};
 
+use super::recorder::Recorder;
 use super::sensors::{SensorConfig, Sensors};
 use super::tester::{Activity, Tester};
 use crate::check::probe::{Probe, ProbeConfig, Stop};
@@ -31,6 +34,8 @@ pub(super) enum Request {
     Open(Vec<GpuIndex>),
     SelfTest,
     Run(Vec<Route>),
+
+    Step(steps::Step),
 }
 
 /// One write, on a line of its own whatever was written before.
@@ -38,6 +43,10 @@ fn say(mark: &str, value: &impl Serialize) -> io::Result<()> {
     let line = format!("\n{mark}{}\n", serde_json::to_string(value)?);
     let mut out = io::stdout().lock();
     out.write_all(line.as_bytes()).and_then(|()| out.flush())
+}
+
+fn announce(activity: Activity) {
+    say(ACTIVITY, &activity).ok();
 }
 
 fn reply(answer: Result<impl Serialize, Stop>) -> io::Result<()> {
@@ -52,19 +61,23 @@ fn reply(answer: Result<impl Serialize, Stop>) -> io::Result<()> {
 pub fn serve(discover: impl Fn() -> Result<Topology, String>) -> io::Result<()> {
     // Nothing else would end a worker that spins in a driver after its supervisor is killed.
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
-    let announce = |activity: Activity| drop(say(ACTIVITY, &activity));
-    let (mut node, mut sensors, mut tester) = (None, None, None);
+    let (mut node, mut sensors, mut tester, mut runner) = (None, None, None, None);
+    let recorder = &mut Recorder::default();
     for line in io::stdin().lock().lines() {
         match (serde_json::from_str(&line?)?, &mut sensors, &mut tester) {
             (Request::Discover, ..) => {
                 reply(discover().map(|found| node.insert(found)).map_err(Stop::Broken))?;
             }
             (Request::Watch(config), sensors, _) => {
-                say(REPLY, &sensors.insert(Sensors::new(config, node.take())).read())?;
+                say(
+                    REPLY,
+                    &sensors.insert(Sensors::new(config, node.take(), recorder)).read(recorder),
+                )?;
             }
-            (Request::Read, Some(sensors), _) => say(REPLY, &sensors.read())?,
+            (Request::Read, Some(sensors), _) => say(REPLY, &sensors.read(recorder))?,
             (Request::Pcie(gpus), Some(sensors), _) => {
-                let links = gpus.into_iter().filter_map(|gpu| Some((gpu, sensors.pcie(gpu)?)));
+                let links =
+                    gpus.into_iter().filter_map(|gpu| Some((gpu, sensors.pcie(gpu, recorder)?)));
                 say(REPLY, &links.collect::<Vec<_>>())?;
             }
             (Request::Lock(config), _, tester) => {
@@ -73,6 +86,7 @@ pub fn serve(discover: impl Fn() -> Result<Topology, String>) -> io::Result<()> 
             (Request::Open(gpus), _, Some(tester)) => reply(tester.open(&gpus))?,
             (Request::SelfTest, _, Some(tester)) => reply(tester.self_test())?,
             (Request::Run(routes), _, Some(tester)) => reply(tester.run(&routes))?,
+            (Request::Step(step), ..) => steps::answer(step, &mut runner)?,
             _ => return Err(io::Error::other("a request came out of turn")),
         }
     }

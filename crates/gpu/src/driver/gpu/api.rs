@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::{fmt, ptr};
 
 use libloading::Library;
+use serde::{Deserialize, Serialize};
 use topobind_node::topology::Vendor;
 
 /// Which runtime.
@@ -18,6 +19,10 @@ pub enum Flavor {
 }
 
 impl Flavor {
+    pub fn of(vendor: Vendor) -> Option<Self> {
+        [Self::Hip, Self::Cuda].into_iter().find(|flavor| flavor.vendor() == vendor)
+    }
+
     pub fn vendor(self) -> Vendor {
         match self {
             Self::Hip => Vendor::Amd,
@@ -128,6 +133,7 @@ macro_rules! functions {
 
 functions!(Common {
     init(flags: c_uint) = "hipInit", "cuInit";
+    version(version: *mut c_int) = "hipRuntimeGetVersion", "cuDriverGetVersion";
     device_count(count: *mut c_int) = "hipGetDeviceCount", "cuDeviceGetCount";
     device_get(device: *mut c_int, ordinal: c_int) = "hipDeviceGet", "cuDeviceGet";
     pci_bus_id(text: *mut c_char, length: c_int, device: c_int) =
@@ -225,6 +231,18 @@ impl Api {
         };
         Ok(Self { common: Common::load(library, error_names)?, specific })
     }
+
+    /// The file that the loader took the library from.
+    pub(super) fn file(&self) -> Option<PathBuf> {
+        // SAFETY: all zeros is a valid `Dl_info`. `dladdr` only looks the address up, and the name
+        // that it gives lasts as long as the library, which is never unloaded.
+        let name = unsafe {
+            let mut found: libc::Dl_info = std::mem::zeroed();
+            libc::dladdr(self.common.init as *const c_void, &mut found);
+            CStr::from_ptr(found.dli_fname.as_ref()?)
+        };
+        std::fs::canonicalize(name.to_str().ok()?).ok()
+    }
 }
 
 /// The first library that loads: by the loader's own search, then from where the runtime installs.
@@ -307,7 +325,7 @@ impl ErrorNames {
 }
 
 /// What an error means for the caller.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
     /// The library is not installed, or cannot be loaded.
     NoLibrary,
@@ -320,7 +338,7 @@ pub enum Cause {
     Other,
 }
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
 pub struct Error {
     /// The runtime's status, or 0 for a refusal of our own.

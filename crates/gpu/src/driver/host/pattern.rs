@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// The distance between the keys of a transfer's sources.
 const KEY_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -61,7 +61,7 @@ pub(super) fn same_salt(index: u64) -> usize {
 }
 
 /// The first wrong word of a buffer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Mismatch {
     /// In bytes.
     pub offset: u64,

@@ -157,10 +157,7 @@ impl<'a> Device<'a> {
                 _ => None,
             }
         };
-        match answers {
-            Err(error) if !error.is_lost() => Ok(vec![None; asked.len()]),
-            answers => Ok(answers?.into_iter().map(value).collect()),
-        }
+        Ok(answers?.into_iter().map(value).collect())
     }
 
     /// Its MIG instances that this process may see, or `None` if it is not in MIG mode.

@@ -52,12 +52,14 @@ impl Device<'_> {
         self.value(function!(self.nvml, nvmlDeviceGetPcieReplayCounter)).map(u64::from)
     }
 
-    pub(crate) fn repairs(&self) -> Result<Repairs> {
+    /// `None` for a GPU that has no spare memory.
+    pub(crate) fn repairs(&self) -> Result<Option<Repairs>> {
         let fields =
             [api::FIELD_REMAP_FAILED, api::FIELD_REMAP_PENDING, api::FIELD_RETIREMENT_PENDING];
         let answers = self.fields(&fields.map(|field| (field, 0)))?;
         let is_set = |at: usize| answers[at] > Some(0);
-        Ok(Repairs { failed: is_set(0), pending: is_set(1) || is_set(2) })
+        let repairs = Repairs { failed: is_set(0), pending: is_set(1) || is_set(2) };
+        Ok(answers.iter().any(Option::is_some).then_some(repairs))
     }
 
     pub fn fabric(&self) -> Result<Fabric> {

@@ -25,10 +25,18 @@ pub enum FarEnd {
 }
 
 impl Device<'_> {
+    /// Links can also be asked about one by one, so only a lost GPU is an error here.
+    fn link_fields(&self, asked: &[(u32, u32)]) -> Result<Vec<Option<u64>>> {
+        match self.fields(asked) {
+            Err(error) if !error.is_lost() => Ok(vec![None; asked.len()]),
+            answers => answers,
+        }
+    }
+
     pub fn nvlinks(&self) -> Result<NvLinks> {
         let mut asked = vec![(api::FIELD_LINK_COUNT, 0), (api::FIELD_SWITCH_LINKS, 0)];
         asked.extend((0..api::MAX_LINKS).map(|link| (api::FIELD_LINK_STATE, link)));
-        let answers = self.fields(&asked)?;
+        let answers = self.link_fields(&asked)?;
         let (count, to_switches, states) = (answers[0], answers[1], &answers[2..]);
         let up: Vec<u32> = if count == Some(0) || states.iter().any(Option::is_some) {
             let is_up = |state: u64| state != u64::from(api::LINK_INACTIVE);
@@ -106,7 +114,7 @@ impl Device<'_> {
         Ok(links
             .up
             .iter()
-            .zip(self.fields(&asked)?.chunks(FIELDS.len()))
+            .zip(self.link_fields(&asked)?.chunks(FIELDS.len()))
             .filter_map(total)
             .collect())
     }

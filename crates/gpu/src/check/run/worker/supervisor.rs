@@ -45,7 +45,9 @@ pub struct Worker {
     deadline: Instant,
     config: Option<ProbeConfig>,
     /// Whether it can be expected to end by itself.
-    sound: bool,
+    pub(super) sound: bool,
+    /// What it last said that it was about to do.
+    activity: Activity,
 }
 
 fn each_line(pipe: Option<impl Read>, mut each: impl FnMut(String)) {
@@ -111,12 +113,18 @@ impl Worker {
             said.send(last)
         })?;
         let requests = Some(requests);
-        Ok(Self { child, requests, lines, last_words, deadline, config: None, sound: true })
+        let (config, sound, activity) = (None, true, Activity::Preparing);
+        Ok(Self { child, requests, lines, last_words, deadline, config, sound, activity })
     }
 
     /// Makes it a probe.
     pub(crate) fn with_config(self, config: ProbeConfig) -> Self {
         Self { config: Some(config), ..self }
+    }
+
+    /// The reading that it was taking when it last spoke.
+    pub fn reading(&self) -> Option<&str> {
+        if let Activity::Reading(name) = &self.activity { Some(name) } else { None }
     }
 
     /// Ends it. If it cannot be killed it is abandoned, and returned.
@@ -154,26 +162,26 @@ impl Worker {
     }
 
     fn await_reply(&mut self) -> Result<String, Stop> {
-        let mut activity = Activity::Preparing;
+        self.activity = Activity::Preparing;
         loop {
-            let line = self.next_line(&activity)?;
+            let line = self.next_line()?;
             if let Some(reply) = line.strip_prefix(REPLY) {
                 return Ok(reply.to_owned());
             } else if let Some(Ok(next)) = line.strip_prefix(ACTIVITY).map(serde_json::from_str) {
-                activity = next;
+                self.activity = next;
             }
         }
     }
 
     /// Only while it drives GPUs, and the host lets it run, is the worker's silence their fault.
-    fn next_line(&mut self, activity: &Activity) -> Result<String, Stop> {
+    fn next_line(&mut self) -> Result<String, Stop> {
         let (pid, mut watchdog) = (self.child.id(), Watchdog::new(Instant::now()));
         let mut usage: Option<Usage> = None;
         loop {
             if let Some(line) = self.line_within(TICK)? {
                 return Ok(line);
             }
-            let Activity::Driving(gpus) = activity else { continue };
+            let Activity::Driving(gpus) = &self.activity else { continue };
             if usage.is_none_or(|usage| usage.shows_host_delay(pid)) {
                 watchdog.skip(Instant::now());
             } else if watchdog.look(Instant::now()) >= STALL {
