@@ -51,9 +51,10 @@ test-releases: all
 	        --config "target.'cfg(all())'.runner = ['$(CURDIR)/scripts/in-release', '$$suite']" || exit; \
 	done
 
-test-gpu:
-	cargo test --locked --release --no-default-features --features cli --tests -- \
-	    --include-ignored --test-threads 1 --nocapture on_real_gpu
+# A GPU machine may have no compiler. The command that was built elsewhere then serves as it is.
+test-gpu: $(if $(shell command -v cargo),$(BUILT)/topobind)
+	@test -x $(BUILT)/topobind || { echo "without cargo, copy a built command to $(BUILT)/topobind" >&2; exit 2; }
+	$(BUILT)/topobind doctor --hardware
 
 lint:
 	@scripts/install-packages lint

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::common::{self, Run};
+use crate::common::Run;
 use crate::cuda::{Cuda, FOR_EVER, Fault};
 use crate::machines::{Amd, Nvidia};
 use crate::support::{items, outcome, reason};
@@ -126,22 +126,4 @@ fn nvlinks_that_are_down_fail_and_nvml_that_is_down_does_not() {
     assert_eq!(reason(&run), "link 0000:06:00.0-0000:0b:00.0 (GPU 0-3) has 0 of its 2 links");
     node.nvml.fail("nvmlInit_v2", crate::nvml::DRIVER_NOT_LOADED);
     assert_eq!(outcome(&node.check(options)), "pass");
-}
-
-#[test]
-#[ignore = "needs an NVIDIA GPU"]
-fn a_whole_check_passes_on_real_gpu() {
-    let state = tempfile::tempdir().unwrap();
-    let check = |option: &str| {
-        let usual = ["check", "--json", "--state", state.path().to_str().unwrap()];
-        common::topobind(usual.into_iter().chain(option.split(' ')))
-    };
-    let first = check("--save-baseline --force").exits(0).json();
-    assert_eq!(json!([first["simulated"], first["backend"]]), json!([false, "cuda"]));
-    let second = check("--floor=60");
-    assert_eq!(outcome(&second), "pass");
-    assert!(
-        items(&second.json()["transfers"])
-            .all(|x| x["gbps"].as_f64() > Some(1.0) && x["expected"].is_number())
-    );
 }

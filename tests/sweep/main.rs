@@ -8,7 +8,6 @@ mod declarations;
 mod host;
 mod links;
 mod presets;
-mod real_gpu;
 mod runtimes;
 mod simulator;
 mod streams;

@@ -5,7 +5,7 @@ use std::process::Command;
 use tempfile::{TempDir, tempdir};
 use topobind_node::topology::{LinkKind, Topology, live};
 
-use crate::common::{self, PROGRAM, Run};
+use crate::common::{PROGRAM, Run};
 use crate::nvml::{self, Nvml};
 use crate::sysfs::{self, DGX1_BUSES, Sysfs};
 use crate::{assert_notes, assert_same_machine, builtin, each, link, links, pairs, rated, read};
@@ -186,27 +186,4 @@ fn a_link_that_is_down_at_one_end_counts_as_down() {
     let node = live.read();
     assert_eq!(rated(&node, 1, 0), (LinkKind::Pcie, 16.0));
     assert_notes(&node, &["worse direction counts: GPUs 0-1"]);
-}
-
-#[test]
-fn nvml_agrees_with_nvidia_smi_on_real_gpu() {
-    if !live::has_nvidia("/".as_ref()) {
-        return common::skip_without_gpu();
-    }
-    let smi = |args: &[&str]| Run::of(Command::new("nvidia-smi").args(args), "").exits(0).stdout;
-    let node = read(common::topobind(["topo", "--json", "--require-nvml"]).exits(0).stdout);
-    for uuid in smi(&["--query-gpu=uuid", "--format=csv,noheader"]).lines() {
-        let is_split = |gpu: &topobind_node::topology::Gpu| {
-            gpu.uuid.as_ref().is_some_and(|uuid| uuid.starts_with("MIG-"))
-        };
-        assert!(
-            node.gpus().iter().any(|gpu| gpu.uuid.as_deref() == Some(uuid) || is_split(gpu)),
-            "{uuid}"
-        );
-    }
-    let table = read(smi(&["topo", "-m"]));
-    if table.gpus().len() == node.gpus().len() {
-        let widths = |node| links(node).iter().map(|link| link.width).collect::<Vec<_>>();
-        assert_eq!(widths(&node), widths(&table));
-    }
 }

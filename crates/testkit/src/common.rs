@@ -107,11 +107,6 @@ pub fn skip(reason: &str) {
     announce("SKIPPED", reason);
 }
 
-/// Says that the running test needs a GPU, which is never a failure.
-pub fn skip_without_gpu() {
-    announce("SKIPPED", "needs an NVIDIA GPU");
-}
-
 /// Says that this Slurm does not have what the running test is about. Another release's run covers it.
 pub fn not_in_this_slurm(what: &str) {
     announce("NOT IN THIS SLURM", what);

@@ -7,7 +7,7 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-pub use args::{Args, percent};
+pub use args::{Args, bytes, percent, seconds};
 use topobind_gpu::check::publish;
 use topobind_gpu::check::records::results::Results;
 use topobind_gpu::check::report::Report;
@@ -124,14 +124,12 @@ fn settings(args: &Args, node: String, store: &Store) -> Result<Check, Failure> 
         )));
     }
     let sysroot = args.node.sysroot();
-    let mut worker_args = ["check", "--worker", "--sysroot"].map(Into::into).to_vec();
-    worker_args.push(sysroot.into());
     Ok(Check {
         occasion: occasion(args, &node)?,
         node,
         job: args.job.or_else(|| std::env::var("SLURM_JOB_ID").ok()?.parse().ok()),
         gpus: args.gpus(),
-        bytes: args.bytes(),
+        bytes: bytes(args.kibibytes),
         // A simulated GPU's address may be that of some real device.
         sysroot: (!simulated || sysroot != Path::new("/")).then(|| sysroot.to_owned()),
         setup,
@@ -145,11 +143,15 @@ fn settings(args: &Args, node: String, store: &Store) -> Result<Check, Failure> 
         floor: args.floor.map(|percent| percent / 100.0),
         start,
         deadline: args.deadline.unwrap_or(DEFAULT_DEADLINE),
-        launcher: Launcher {
-            program: std::env::current_exe().map_err(Failure::untested)?,
-            args: worker_args,
-        },
+        launcher: launcher(sysroot)?,
     })
+}
+
+/// How this command starts itself as a worker.
+pub fn launcher(sysroot: &Path) -> Result<Launcher, Failure> {
+    let mut args = ["check", "--worker", "--sysroot"].map(Into::into).to_vec();
+    args.push(sysroot.into());
+    Ok(Launcher { program: std::env::current_exe().map_err(Failure::untested)?, args })
 }
 
 fn occasion(args: &Args, node: &str) -> Result<Occasion, Failure> {

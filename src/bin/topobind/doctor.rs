@@ -1,10 +1,12 @@
-//! `topobind doctor`: what would go wrong when slurmd is next started.
+//! `topobind doctor`: what would go wrong when slurmd is next started, or on this machine's hardware.
 
+mod findings;
+mod hardware;
 mod installation;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use installation::{Finding, Severity};
 use serde_json::json;
 use topobind_gpu::check::run::scope::host_name;
 use topobind_gpu::driver::gpu::{Flavor, Runtime};
@@ -12,10 +14,30 @@ use topobind_gpu::driver::{pmix, rsmi};
 use topobind_node::slurm::conf::SlurmConf;
 
 use crate::failure::{Exit, Failure};
-use crate::output;
+use crate::{check, output};
 
 #[derive(clap::Args)]
+#[command(
+    after_help = "Exit status: 0 no error, 1 an error, 2 bad usage or input, 3 could not test, as with --hardware and no GPU."
+)]
 pub struct Args {
+    /// Try all that topobind does with this machine's GPUs and adapters, instead of examining an installation
+    ///
+    /// It holds the discovered GPUs against the runtime's own list, starts children under the
+    /// visible-device variables, takes each reading of the health check, runs that check and every
+    /// kind of transfer, and compares the copy kernel's rate with the runtime's own. It needs no
+    /// Slurm, root or compiler, and stores nothing. Its output is what to put in a bug report.
+    #[arg(long, conflicts_with_all = ["slurm_conf", "plugstack"])]
+    hardware: bool,
+    /// With --hardware: give up on a child process that calls a driver after this many seconds
+    #[arg(long, value_name = "SECONDS", value_parser = check::seconds, default_value = "60", requires = "hardware")]
+    deadline: Duration,
+    /// Read the node's /sys and /proc below this directory, for stand-in runtimes
+    #[arg(long, hide = true, default_value = "/", requires = "hardware")]
+    sysroot: PathBuf,
+    /// The size of the check's transfers, for stand-in runtimes
+    #[arg(long, hide = true, requires = "hardware", value_parser = clap::value_parser!(u16).range(1..))]
+    kibibytes: Option<u16>,
     /// Slurm's configuration [default: $SLURM_CONF, /etc/slurm/slurm.conf, or the copy of a configless slurmd]
     #[arg(long, value_name = "FILE")]
     slurm_conf: Option<PathBuf>,
@@ -40,6 +62,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Exit, Failure> {
+    if args.hardware {
+        return examine_hardware(args);
+    }
     if let Some(library) = &args.list_devices {
         let devices = list_devices(library)?;
         output::stream(|out| devices.iter().try_for_each(|device| writeln!(out, "{device}")))?;
@@ -67,22 +92,24 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
         args.plugstack.as_deref(),
     );
 
-    let sound = findings.iter().all(|finding| finding.severity != Severity::Error);
+    let exit = findings.exit();
     if args.json {
-        output::json(&json!({"version": 1, "ok": sound, "findings": findings}))?;
+        output::json(&json!({"version": 1, "ok": exit == Exit::Done, "findings": findings}))?;
     } else {
-        output::stream(|out| {
-            findings.iter().try_for_each(|finding| writeln!(out, "{}", describe(finding)))
-        })?;
+        output::stream(|out| write!(out, "{findings}"))?;
     }
-    Ok(if sound { Exit::Done } else { Exit::Bad })
+    Ok(exit)
 }
 
-fn describe(finding: &Finding) -> String {
-    let [severity, topic] = [format!("{:?}", finding.severity), format!("{:?}", finding.topic)]
-        .map(|word| word.to_lowercase());
-    let fix = finding.fix.as_ref().map(|fix| format!("\n{:20}fix: {fix}", "")).unwrap_or_default();
-    format!("{severity:9}{topic:11}{}{fix}", finding.message)
+fn examine_hardware(args: Args) -> Result<Exit, Failure> {
+    let report = hardware::examine(&hardware::Settings {
+        launcher: check::launcher(&args.sysroot)?,
+        root: args.sysroot,
+        bytes: check::bytes(args.kibibytes),
+        deadline: args.deadline,
+    });
+    if args.json { output::json(&report.to_json()) } else { output::line(&report) }?;
+    Ok(report.findings.exit())
 }
 
 fn list_devices(library: &str) -> Result<Vec<String>, Failure> {

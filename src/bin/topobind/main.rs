@@ -59,7 +59,7 @@ enum Command {
     Compare(compare::Args),
     /// Split profiler metrics into passes for rocprof
     Counters(counters::Args),
-    /// Check an installation before slurmd is restarted
+    /// Check an installation before slurmd is restarted, or with --hardware try the GPUs
     Doctor(doctor::Args),
     /// Write the manual pages and shell completions, for packaging
     #[command(hide = true)]

@@ -94,7 +94,7 @@ pub struct Args {
     pub leave_errors: bool,
     /// The size of each transfer, for stand-in runtimes. A baseline holds for one size only
     #[arg(long, hide = true, value_parser = clap::value_parser!(u16).range(1..))]
-    kibibytes: Option<u16>,
+    pub kibibytes: Option<u16>,
     /// Be the child of a check
     #[arg(long, hide = true)]
     pub worker: bool,
@@ -110,8 +110,13 @@ pub fn percent(text: &str) -> Result<f64, String> {
     number(text, '%', 100.0)
 }
 
-fn seconds(text: &str) -> Result<Duration, String> {
+pub fn seconds(text: &str) -> Result<Duration, String> {
     number(text, 's', 3600.0).map(Duration::from_secs_f64)
+}
+
+/// The size of each transfer.
+pub fn bytes(kibibytes: Option<u16>) -> u64 {
+    kibibytes.map_or(Links::default().bytes, |size| u64::from(size) << 10)
 }
 
 fn read_faults(path: &Path) -> Result<Vec<Fault>, Failure> {
@@ -174,10 +179,6 @@ impl Args {
         } else {
             Ok(())
         }
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.kibibytes.map_or(Links::default().bytes, |size| u64::from(size) << 10)
     }
 
     pub fn gpus(&self) -> Option<Vec<GpuIndex>> {

@@ -7,82 +7,16 @@ mod plugstack;
 mod pmix;
 mod slurm;
 
-use std::fmt::Display;
 use std::path::Path;
 
-use serde::Serialize;
 use topobind::config::{CheckMode, Config};
 use topobind_node::slurm::conf::SlurmConf;
 use topobind_node::slurm::plugstack::Stack;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Severity {
-    Ok,
-    /// It works, but not as well as it could.
-    Warning,
-    /// It will not work, or is not safe.
-    Error,
-}
-
-/// What a finding is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Topic {
-    Release,
-    Plugstack,
-    Program,
-    State,
-    Topology,
-    Gres,
-    Runtime,
-    Prolog,
-    Pmix,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Finding {
-    pub severity: Severity,
-    pub topic: Topic,
-    pub message: String,
-    /// What to do. Only a finding that is ok has none.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub fix: Option<String>,
-}
-
-#[derive(Default)]
-struct Findings(Vec<Finding>);
-
-impl Findings {
-    fn ok(&mut self, topic: Topic, message: impl Display) {
-        self.0.push(Finding {
-            severity: Severity::Ok,
-            topic,
-            message: message.to_string(),
-            fix: None,
-        });
-    }
-
-    fn warn(&mut self, topic: Topic, message: impl Display, fix: impl Display) {
-        let (message, fix) = (message.to_string(), Some(fix.to_string()));
-        self.0.push(Finding { severity: Severity::Warning, topic, message, fix });
-    }
-
-    fn error(&mut self, topic: Topic, message: impl Display, fix: impl Display) {
-        let (message, fix) = (message.to_string(), Some(fix.to_string()));
-        self.0.push(Finding { severity: Severity::Error, topic, message, fix });
-    }
-
-    /// Says `message` unless something has been found on the topic.
-    fn ok_if_silent(&mut self, topic: Topic, message: impl Display) {
-        if self.0.iter().all(|finding| finding.topic != topic) {
-            self.ok(topic, message);
-        }
-    }
-}
+use super::findings::{Findings, Severity, Topic};
 
 /// Examines one node's installation. `candidate` stands in for the plugstack.conf in force.
-pub fn examine(conf: &SlurmConf, node: &str, candidate: Option<&Path>) -> Vec<Finding> {
+pub fn examine(conf: &SlurmConf, node: &str, candidate: Option<&Path>) -> Findings {
     let mut findings = Findings::default();
     let stack = candidate.map_or_else(|| Stack::in_force(conf), Stack::load);
     let entry = plugstack::examine(&stack, conf, &mut findings);
@@ -114,5 +48,5 @@ pub fn examine(conf: &SlurmConf, node: &str, candidate: Option<&Path>) -> Vec<Fi
             pmix::examine(conf, &config, &mut findings);
         }
     }
-    findings.0
+    findings
 }
