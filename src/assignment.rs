@@ -41,7 +41,7 @@ impl Assignment {
         let variables = stale.chain(task.env.clone()).chain([record]);
         Self {
             gpus: task.gpus.clone(),
-            cpus: plan.deals_cpus.then(|| task.cpus.clone()),
+            cpus: (plan.deals_cpus && !task.cpus.is_empty()).then(|| task.cpus.clone()),
             memory: memory_policy(task),
             variables: variables.map(|(name, value)| (name.to_owned(), value)).collect(),
         }

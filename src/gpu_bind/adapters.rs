@@ -17,7 +17,7 @@ pub(super) struct Ports<'a> {
     /// For each task, in the order of its GPUs.
     chosen: Vec<Vec<Candidate>>,
     cray_mapping: Option<String>,
-    /// The note, if a task has no port while one that it might have had is down on this node.
+    /// The note, if a task has no port and the user's list is not to blame.
     pub(super) fault: Option<String>,
 }
 
@@ -86,7 +86,8 @@ impl<'a> Ports<'a> {
                     .filter(is_down)
                     .any(|port| is_allowed(inherited, adapter, port))
             };
-            ports.fault = adapters.iter().any(has_lost_port).then(|| note.clone());
+            let has_list = [UCX_DEVICES, CXI_DEVICES].iter().any(|it| inherited.get(it).is_some());
+            ports.fault = (!has_list || adapters.iter().any(has_lost_port)).then(|| note.clone());
             notes.push(note);
         }
         let on_slingshot = |own: &Vec<Candidate>| ports.cxi_number(own).is_some();

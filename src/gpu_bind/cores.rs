@@ -63,7 +63,7 @@ impl<'a> Shares<'a> {
         step: &'a Step,
         cores: Option<Cores>,
     ) -> Result<Self, String> {
-        if !localities.distinct.iter().any(|locality| locality.is_known()) {
+        if !localities.any_known() {
             return Err("the topology does not say which CPUs are near the GPUs".to_owned());
         }
         let cpus = if cores.is_some() { step.pool() } else { step.cpus_of_tasks() };

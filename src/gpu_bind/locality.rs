@@ -60,6 +60,11 @@ pub(super) struct Localities {
 }
 
 impl Localities {
+    /// Whether the topology says of some GPU which CPUs are near it.
+    pub(super) fn any_known(&self) -> bool {
+        self.distinct.iter().any(Locality::is_known)
+    }
+
     pub(super) fn new(topology: &Topology, gpus: &[GpuIndex]) -> Self {
         let home = |at: usize| (topology.gpu(gpus[at]).numa, &topology.gpu(gpus[at]).cpus);
         let sorts = super::split::classify(gpus.len(), |a, b| home(a) == home(b));

@@ -164,7 +164,10 @@ fn build(
     if request.moves_cpus() {
         match Shares::new(topology, &localities, step, request.cores) {
             Ok(possible) => shares = Some(possible),
-            Err(cause) => plan.notes.push(format!("the tasks keep their CPUs: {cause}")),
+            Err(cause) => {
+                let is_nodes = !localities.any_known();
+                plan.note(format!("the tasks keep their CPUs: {cause}"), is_nodes);
+            }
         }
     }
     let (solution, masks) = match &shares {
@@ -242,13 +245,18 @@ fn with_cores(
 }
 
 impl Plan {
+    fn note(&mut self, text: String, is_nodes_own: bool) {
+        self.node_notes.extend(is_nodes_own.then(|| text.clone()));
+        self.notes.push(text);
+    }
+
     fn add_memory(&mut self, topology: &Topology, memory: Memory) {
         if memory == Memory::Keep {
             return;
         }
         if self.tasks.iter().any(|task| task.numa.is_empty()) {
             let cause = "the NUMA nodes of the tasks' CPUs are unknown";
-            self.notes.push(format!("the memory policy stays as it is: {cause}"));
+            self.note(format!("the memory policy stays as it is: {cause}"), true);
         }
         for task in self.tasks.iter_mut().filter(|task| !task.numa.is_empty()) {
             let named = topology.numa().iter().filter(|node| {

@@ -58,6 +58,11 @@ fn advice_comes_from_the_first_node_and_a_fault_from_each_node_that_has_it() {
         "--exclusive -N3 --ntasks-per-node=1 --gpus-per-node=8 --gpu-bind=topo:nic=near true";
     assert_eq!(speakers(whole, "no adapter was chosen"), "n1 n2 n3");
 
+    node["adapters"] = serde_json::json!([]);
+    node["gpus"].as_array_mut().unwrap().iter_mut().for_each(|gpu| gpu["nic"] = ().into());
+    cluster.write("down.json", &node.to_string());
+    assert_eq!(speakers(whole, "has no RDMA or Slingshot adapter"), "n1 n2 n3");
+
     cluster.set_plugstack(&plugin_line("topology=@DIR@/absent.xml"));
     assert_eq!(speakers(step, "not bound"), "n1 n2 n3");
 }

@@ -83,19 +83,21 @@ fn all_nodes_agree_where_the_switches_decide_the_order() {
 }
 
 #[test]
-fn if_the_controller_does_not_tell_srun_says_so_once_and_the_tasks_run() {
+fn if_the_controller_does_not_tell_the_map_serves_or_srun_says_so_once() {
     let cluster = three_nodes(mi250x());
     let library = cluster.dir().join("no_layout.so");
     compile("tests/slurm/programs/no_layout.c", &library, &["-shared", "-fPIC"]);
     let srun = "LD_PRELOAD=$LD_PRELOAD:$PWD/no_layout.so srun -Q";
-    let run = cluster.sh(&format!("{srun} -N3 -n6 {TORCH} ./probe")).exits(0);
+    let run = cluster
+        .sh(&format!("{srun} -n6 -m arbitrary -w n3,n1,n2,n3,n1,n2 {TORCH} ./probe"))
+        .exits(0);
     let says_why = |line: &str| line.contains("so set MASTER_ADDR yourself: Slurm's controller");
     assert!(matches!(plugin_lines(&run)[..], [line] if says_why(line)), "{}", run.stderr);
     let tasks = Task::all(&run);
     assert!(tasks.len() == 6 && tasks.iter().all(|task| task.var("MASTER_ADDR").is_none()));
 
-    // Where the address is known, or not needed, the controller is not asked.
     for (script, address) in [
+        (format!("{srun} -w n2,n3 -n4 -m cyclic {TORCH}"), Some("n2")),
         (format!("MASTER_ADDR=mine {srun} -N3 {TORCH}"), Some("mine")),
         (format!("{srun} -N3 --export=ALL,MASTER_ADDR=mine {TORCH}"), Some("mine")),
         (format!("{srun} -N1 -n2 {TORCH}"), Some("127.0.0.1")),
@@ -104,6 +106,14 @@ fn if_the_controller_does_not_tell_srun_says_so_once_and_the_tasks_run() {
         let tasks = cluster.tasks(&format!("{script} ./probe"));
         assert!(tasks.iter().all(|task| task.var("MASTER_ADDR") == address), "{script}");
     }
+}
+
+#[test]
+fn exec_says_when_rank_zero_is_not_on_the_first_node() {
+    let cluster = three_nodes(mi250x());
+    let exec = "topobind exec --topology mi250x --bind topo:for=torch:cpus=keep:mem=keep true";
+    let run = cluster.sh(&format!("srun -Q -n2 -m arbitrary -w n3,n1 --gpus-per-node=8 {exec}"));
+    run.exits(0).says("set MASTER_ADDR=n3");
 }
 
 #[test]

@@ -223,6 +223,17 @@ impl Placer<'_> {
             let hosts = own_variable("SLURM_STEP_NODELIST").unwrap_or_default();
             let first = hostlist::expand(&hosts).ok().and_then(|hosts| hosts.into_iter().next());
             let ids = number("SLURM_JOB_ID").ok().zip(number("SLURM_STEP_ID").ok());
+            let name = launcher::node_name();
+            let is_misled =
+                self.place.rank == Some(0) && first.as_ref().is_some_and(|it| *it != name);
+            if is_misled
+                && self.request.preset == Some(Preset::Torch)
+                && own_variable("MASTER_ADDR").is_none()
+            {
+                log::warn!(
+                    "{name}: rank 0 is not on the step's first node, so set MASTER_ADDR={name}"
+                );
+            }
             let address =
                 if *size == Some(*local_size) { Some(LOOPBACK.to_owned()) } else { first };
             (address, ids.map(|(job, step)| gpu_bind::port_of_step(job, step)))

@@ -1,6 +1,6 @@
 //! Where rank 0 will run, which `for=torch` needs on every node before any task has started.
 //!
-//! No node can tell: an arbitrary layout, a het step and, from Slurm 26.05, the order of the switches
+//! A node cannot always tell: an arbitrary layout, a het step and, from Slurm 26.05, the order of the switches
 //! all move rank 0 away from the first node. So `srun` asks the controller once for the step's
 //! layout, and sends the address to the nodes.
 
@@ -35,13 +35,21 @@ pub(super) fn export_late(parsed: &Parsed) {
     parsed.set(c"export", &format!("{RANK_ZERO},{export}"));
 }
 
-/// Sends the address to the nodes, or says why there is none.
+/// Sends the address to the nodes. Without one they go by the step's process map, unless the layout
+/// is one that has none, and then `srun` says why there is no address.
 pub(super) fn send(call: &Call, components: &[Component]) {
-    let address = find(call, components).unwrap_or_else(|cause| {
-        log::warn!("cannot tell where rank 0 runs, so set {MASTER_ADDR} yourself: {cause}");
-        String::new()
-    });
-    host::set_var(RANK_ZERO, Some(&address));
+    let distribution = Parsed::find().and_then(|parsed| parsed.get(c"distribution"));
+    match find(call, components) {
+        Ok(address) => host::set_var(RANK_ZERO, Some(&address)),
+        Err(cause)
+            if components.len() > 1
+                || distribution.is_some_and(|it| it.starts_with("arbitrary")) =>
+        {
+            log::warn!("cannot tell where rank 0 runs, so set {MASTER_ADDR} yourself: {cause}");
+            host::set_var(RANK_ZERO, Some(""));
+        }
+        Err(_) => {}
+    }
 }
 
 fn find(call: &Call, components: &[Component]) -> Result<String, String> {

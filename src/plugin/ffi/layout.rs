@@ -75,11 +75,18 @@ pub(crate) fn rank_zero_address(
     };
     let nodes = hostlist::expand(&nodes.unwrap_or_default()).unwrap_or_default();
     let node = first.and_then(|first| nodes.get(first)).ok_or("the step's layout has no rank 0")?;
-    Ok(address(node).unwrap_or_else(|| node.clone()))
+    Ok(address(node, release).unwrap_or_else(|| node.clone()))
 }
 
-/// A node's `NodeAddr`. The function is exported, but is no public interface.
-fn address(node: &str) -> Option<String> {
+/// A node's `NodeAddr`, if slurm.conf gives it. The symbols are exported, but are no public interface.
+fn address(node: &str, release: Release) -> Option<String> {
+    // SAFETY: the address of a global pointer, which is set before a step is made.
+    let is_remote =
+        unsafe { !host_symbol::<*const *const c_void>(c"working_cluster_rec")?.read().is_null() };
+    // Under `--clusters` the table is then still that of the local cluster, which may use the name too.
+    if is_remote && release >= (Release { year: 23, month: 11 }) {
+        return None;
+    }
     type Get = unsafe extern "C" fn(*const c_char) -> *const c_char;
     // SAFETY: in every known release it takes a name, and returns a copy of the address or null.
     unsafe { text(host_symbol::<Get>(c"slurm_conf_get_address")?(c_string(node).as_ptr())) }

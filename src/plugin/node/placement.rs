@@ -169,8 +169,14 @@ impl Node<'_> {
     }
 
     fn rank_zero_address(&self) -> Option<String> {
-        let is_alone = self.masks.len() == self.ranks.tasks as usize;
-        if is_alone { Some(gpu_bind::LOOPBACK.to_owned()) } else { self.saved.rank_zero.clone() }
+        if self.masks.len() == self.ranks.tasks as usize {
+            return Some(gpu_bind::LOOPBACK.to_owned());
+        }
+        // `srun --async` sends none, since it does not launch the step itself.
+        self.saved.rank_zero.clone().or_else(|| {
+            let map = self.prepared.hints.map(&self.ranks).filter(|_| !self.ranks.het)?;
+            ranks::hosts(self.call)?.into_iter().nth(map.node_of(0)? as usize)
+        })
     }
 
     /// The job that names the step. In a het job it is the first component's.

@@ -19,7 +19,8 @@ pub fn drop_all(name: &CStr, user: u32) -> io::Result<()> {
     let limit = Some(process::getrlimit(Resource::As).current.map_or(mapped, |it| it.min(mapped)));
     process::setrlimit(Resource::As, Rlimit { current: limit, maximum: limit })?;
     thread::set_no_new_privs(true)?;
-    // A daemon that is not root can change no id, and runs only its own user's jobs.
+    // A daemon that is not root, or is root of a namespace with one user, can change no id. It runs
+    // only its own user's jobs, so the child has nothing that the job lacks.
     let is_own_job = process::geteuid().as_raw() == user;
     if let Err(error) = change_ids(if user == NOBODY { NOBODY - 1 } else { NOBODY })
         && !is_own_job
