@@ -70,6 +70,7 @@ impl Setup {
     pub fn plugstack(content: &str) -> Self {
         let mut command = Command::new(common::source("crates/testkit/cluster/run"));
         command.env_clear().env("PATH", search_path()).env("NODES", "1").env("PLUGSTACK", content);
+        command.env("CACHE", common::scratch_dir());
         Self(command)
     }
 
