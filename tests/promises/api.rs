@@ -1,5 +1,5 @@
-//! Each item that rustdoc showed in release 0.1.0, used with the types that it had there. If this
-//! file compiles, so does a program that was written against that release. Never change a line.
+//! Each item that rustdoc showed in a release, used with the types that it had there. If this
+//! file compiles, so does a program that was written against a release. Never change a line.
 #![allow(dead_code, clippy::all, reason = "it is only compiled, and spells everything out")]
 
 use topobind::{gpu_bind, idset, pmix_map, syntax, topology};
@@ -245,4 +245,56 @@ const _: () = {
 };
 const _: () = {
     fn from_syntax_error(it: syntax::SyntaxError) -> topology::Error { it.into() }
+};
+
+// What release 3e956ff added.
+const _: () = {
+    fn variant_auto() -> gpu_bind::Cores { gpu_bind::Cores::Auto }
+    fn variant_each(value0: usize) -> gpu_bind::Cores { gpu_bind::Cores::Each(value0) }
+    fn traits(it: gpu_bind::Cores) -> impl Clone + Copy + Eq + PartialEq + Send + Sync + std::fmt::Debug + std::fmt::Display { it }
+};
+const _: () = {
+    fn variant_keep() -> gpu_bind::Memory { gpu_bind::Memory::Keep }
+    fn variant_preferred() -> gpu_bind::Memory { gpu_bind::Memory::Preferred }
+    fn variant_bind() -> gpu_bind::Memory { gpu_bind::Memory::Bind }
+    fn traits(it: gpu_bind::Memory) -> impl Clone + Copy + Default + Eq + PartialEq + Send + Sync + serde::Serialize + std::fmt::Debug + std::fmt::Display { it }
+};
+const _: () = {
+    fn variant_keep() -> gpu_bind::Nic { gpu_bind::Nic::Keep }
+    fn variant_near() -> gpu_bind::Nic { gpu_bind::Nic::Near }
+    fn traits(it: gpu_bind::Nic) -> impl Clone + Copy + Default + Eq + PartialEq + Send + Sync + std::fmt::Debug { it }
+};
+const _: () = {
+    fn field_optimal_cores(it: gpu_bind::Plan) -> bool { it.optimal_cores }
+    fn field_notes(it: gpu_bind::Plan) -> Vec<String> { it.notes }
+    fn field_advice(it: gpu_bind::Plan) -> Option<String> { it.advice }
+};
+const _: () = {
+    fn variant_grid(it: gpu_bind::PlanError) -> bool { matches!(it, gpu_bind::PlanError::Grid(_)) }
+};
+const _: () = {
+    fn variant_mpi() -> gpu_bind::Preset { gpu_bind::Preset::Mpi }
+    fn variant_torch() -> gpu_bind::Preset { gpu_bind::Preset::Torch }
+    fn variant_jax() -> gpu_bind::Preset { gpu_bind::Preset::Jax }
+    fn traits(it: gpu_bind::Preset) -> impl Clone + Copy + Eq + PartialEq + Send + Sync + std::fmt::Debug { it }
+};
+const _: () = {
+    fn field_preset(it: gpu_bind::Request) -> Option<gpu_bind::Preset> { it.preset }
+    fn field_cores(it: gpu_bind::Request) -> Option<gpu_bind::Cores> { it.cores }
+    fn field_mem(it: gpu_bind::Request) -> Option<gpu_bind::Memory> { it.mem }
+    fn field_nic(it: gpu_bind::Request) -> Option<gpu_bind::Nic> { it.nic }
+    fn field_grid(it: gpu_bind::Request) -> Option<impl Sized> { it.grid }
+    fn field_traffic(it: gpu_bind::Request) -> Option<impl Sized> { it.traffic }
+    fn moves_cpus(it: &gpu_bind::Request) { let _: bool = gpu_bind::Request::moves_cpus(it); }
+};
+const _: () = {
+    fn cpus(it: gpu_bind::Step, cpus: idset::IdSet) { let _: gpu_bind::Step = gpu_bind::Step::cpus(it, cpus); }
+    fn environment(it: gpu_bind::Step, var: impl Fn(&str) -> Option<String>) { let _: gpu_bind::Step = gpu_bind::Step::environment(it, var); }
+    fn rendezvous(it: gpu_bind::Step, address: Option<String>, port: Option<u16>) { let _: gpu_bind::Step = gpu_bind::Step::rendezvous(it, address, port); }
+};
+const _: () = {
+    fn field_numa(it: gpu_bind::TaskPlan) -> Vec<u32> { it.numa }
+    fn field_memory(it: gpu_bind::TaskPlan) -> gpu_bind::Memory { it.memory }
+    fn field_memory_nodes(it: gpu_bind::TaskPlan) -> Vec<u32> { it.memory_nodes }
+    fn field_ports(it: gpu_bind::TaskPlan) -> Vec<String> { it.ports }
 };

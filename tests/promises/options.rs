@@ -66,7 +66,10 @@ fn every_released_word_of_plugstack_conf_is_accepted() {
                  weights=bandwidth weights=link-type topology=mi250x topology=dgx1,/etc/links.xml \
                  state=/var/lib/x program=/usr/bin/x prolog=off prolog=report prolog=drain \
                  deadline=12 deadline=7.5s floor=60 floor=60% backend=auto backend=host backend=hip \
-                 backend=cuda backend=sim prometheus=/run/x.prom faults=/etc/drill.%n";
+                 backend=cuda backend=sim prometheus=/run/x.prom faults=/etc/drill.%n \
+                 for=mpi for=torch for=jax cores=auto cores=7 mem=keep mem=preferred mem=bind \
+                 nic=keep nic=near default=topo default=topo:for=mpi:mem=keep rewrite=on rewrite=off \
+                 pmix=topo pmix=all pmix=off epilog=off epilog=report epilog=drain";
     for word in words.split(' ') {
         assert_eq!(Config::parse(Path::new("/nowhere/topobind.so"), [word]).1, [""; 0], "{word}");
     }

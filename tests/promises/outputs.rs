@@ -101,6 +101,19 @@ fn every_released_json_field_is_there_with_its_type() {
                 .to_owned(),
         ),
         ("doctor", "topobind doctor --json".to_owned()),
+        ("topo with adapters", "topobind topo --json --topology dgx-h100".to_owned()),
+        ("plan of whole ranks", format!("{PLAN} -n8 --bind topo:for=mpi")),
+        ("plan of a grid", format!("{PLAN} -n8 --bind topo:grid=2x4")),
+        ("show", "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 TOPOBIND_GPUS=0 ROCR_VISIBLE_DEVICES=4 topobind show --json --wait 0 --topology mi250x".to_owned()),
+        ("map order", "topobind map order --json --grid 4x4 -N4".to_owned()),
+        (
+            "status",
+            format!(
+                "{{ {check} --state s --save-baseline --force; {check} --state s --fault slow:0-1:0.4; }} >/dev/null
+                 PATH= topobind status --json --state s"
+            ),
+        ),
+        ("check, unlisted options", format!("{check} --sysroot . --kibibytes 64")),
     ];
     assert_kept("fields.txt", &facts_of(&scripts, false));
 }
@@ -118,6 +131,10 @@ fn keys_and_maps_mean_what_they_did() {
         plan("none,topo:env=hip:weights=link-type"),
         plan("topo:env=cuda:cpus=near"),
         ("nvidia", "topobind plan --json --topology dgx1 -n1 --gpus 2,3".to_owned()),
+        (
+            "cores",
+            format!("{PLAN} -n1 --gpus 2 --cpus 16-19 --bind topo:cores=4:mem=bind:nic=near"),
+        ),
         map("pack"),
         map("pack --dialect flux"),
         map("unpack '(vector,(0,2,2))'"),
@@ -151,8 +168,19 @@ fn csv_columns_prometheus_series_and_exit_codes_stay() {
         "check --backend sim --topology mi250x --gpus 9",
         "check --backend host --topology mi250x",
         "doctor",
+        "status --state .",
+        "map order --grid 4x0 -N2",
+        "exec --topology mi250x true",
     ] {
-        facts.insert(format!("{words} exits {}", sh(&format!("topobind {words}")).code.unwrap()));
+        let state = if words.starts_with("check") { "--state ." } else { "" };
+        let run = sh(&format!("topobind {words} {state}"));
+        facts.insert(format!("{words} exits {}", run.code.unwrap()));
+    }
+    for program in ["false", "./slurm.conf", "./nowhere"] {
+        let run = sh(&format!(
+            "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 topobind exec --topology mi250x {program}"
+        ));
+        facts.insert(format!("exec {program} exits {}", run.code.unwrap()));
     }
     assert_kept("others.txt", &facts);
 }

@@ -4,7 +4,6 @@ use topobind_testkit::{cluster, common, nvml, sysfs};
 
 mod demo;
 mod doctor;
-mod formats;
 mod library;
 mod manual;
 
