@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::common::{PROGRAM, Run};
+use crate::common::{PROGRAM, Run, built};
 
 const MIB: usize = 1 << 20;
 
@@ -17,7 +17,7 @@ pub struct Case {
     prepare: Box<dyn Fn(&Path)>,
     words: &'static str,
     code: i32,
-    /// Whether it takes too long without optimisation, so that only the benchmark runs it.
+    /// Whether it takes too long without optimisation, so that it runs the command that `make` ships.
     pub heavy: bool,
 }
 
@@ -68,7 +68,8 @@ impl Case {
         move || {
             let mut command = Command::new("sh");
             let script = "[ ! -f input ] || exec <input; ulimit -v 488281 && exec \"$@\"";
-            command.args(["-c", script, "sh", PROGRAM]);
+            let program = if self.heavy { built("topobind") } else { PROGRAM.into() };
+            command.args(["-c", script, "sh"]).arg(program);
             command.args(self.args.split(' ')).current_dir(&directory);
             let run = Run::of(command.env("SLURM_CONF", directory.path().join("input")), "");
             let said = if self.code == 2 { &run.stderr } else { &run.stdout };

@@ -8,7 +8,7 @@ use crate::cases::{self, Case};
 use crate::samples;
 
 fn assert_refused(cases: Vec<Case>) {
-    cases.iter().filter(|case| !case.heavy).for_each(|case| case.ready()());
+    cases.iter().for_each(|case| case.ready()());
 }
 
 #[test]
