@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use topobind_node::idset::IdSet;
 
 use crate::cluster::{Setup, cgroups_or_skip, release};
-use crate::common::{Run, skip};
+use crate::common::{Run, not_in_this_slurm, skip};
 use crate::doctor::assert_sound;
 use crate::drill::Drill;
 use crate::sysfs::{self, MI250X_GCDS};
@@ -90,11 +90,11 @@ fn assert_follows_minors(drill: &Drill, unmanaged: &str) {
     }
 }
 
-fn from_release(first: u32, what: &str) -> bool {
-    // Nothing is skipped: an older Slurm does not have the behaviour.
+/// Whether this Slurm has a behaviour, and a cluster can constrain devices. If not, says so.
+pub fn from_release(first: u32, what: &str) -> bool {
     let has_it = release() >= first;
     if !has_it {
-        eprintln!("this Slurm has no {what}");
+        not_in_this_slurm(what);
     }
     has_it && cgroups_or_skip()
 }
@@ -150,9 +150,8 @@ fn a_dynamic_nodes_types_are_in_the_order_that_it_registered() {
 fn autodetect_rsmi_goes_by_the_librarys_own_list() {
     if !Path::new("/usr/share/doc/slurm-wlm-rsmi-plugin").exists() {
         // It is installed beside the machine's own Slurm only.
-        return if release() == 2205 {
-            skip("needs slurm-wlm-rsmi-plugin")
-        };
+        let lacks = if release() == 2205 { skip } else { not_in_this_slurm };
+        return lacks("slurm-wlm-rsmi-plugin");
     }
     if !cgroups_or_skip() {
         return;

@@ -6,6 +6,7 @@ use topobind_node::idset::IdSet;
 
 use crate::cluster::{Setup, cgroups_or_skip, release};
 use crate::common::{PROGRAM, Run, root_or_skip, source};
+use crate::detection::from_release;
 use crate::drill::Drill;
 
 const REVERSED: &str = "Name=gpu File=@DEV@/renderD[134-135]\nName=gpu File=@DEV@/renderD[132-133]
@@ -104,7 +105,7 @@ fn where_slurm_calls_no_prolog_doctor_and_slurmds_log_say_so() {
 
 #[test]
 fn the_manuals_prolog_script_checks_the_jobs_gpus_under_run_in_job() {
-    if release() < 2411 || !cgroups_or_skip() {
+    if !from_release(2411, "PrologFlags=RunInJob") {
         return;
     }
     let setup = node("RunInJob\nProlog=@DIR@/prolog").constrained().gres(REVERSED);

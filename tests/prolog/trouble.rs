@@ -20,7 +20,7 @@ fn what_cannot_be_tested_lets_the_job_run_with_one_line() {
     drill.script("liar", "echo fail; echo why >&2; exit 1");
     drill.script("sleeper", "exec sleep 600");
     drill.cluster.sh("cp check open; chmod 777 open").exits(0);
-    let root = rustix::process::geteuid().is_root();
+    let root = common::root_or_skip();
     let exposed = root.then_some(("corrupt:0-1", "program=@DIR@/open", "others can write"));
     for (fault, keys, cause) in exposed.into_iter().chain([
         ("busy:2", "", "0000:c9:00.0 (GPU 2): it is busy"),

@@ -22,5 +22,7 @@ fn the_demo_shows_stock_slurm_beside_the_plugin() {
         let shown: Vec<&str> =
             rows.filter(|row| row.contains("socket") || row.ends_with("local")).collect();
         assert!(shown.len() > 4 && shown.iter().all(|row| run.stdout.contains(row)), "{shown:?}");
+    } else {
+        common::not_in_this_slurm("the stock placement of 22.05, which the README shows");
     }
 }

@@ -121,11 +121,12 @@ pub fn root_or_skip() -> bool {
     root
 }
 
-/// A path in the directory of recorded machines and vectors. Without one, says that the test is skipped.
+/// A path in the directory of recorded machines and vectors. Without one, says that the test is skipped,
+/// which is never a failure: the directory is no part of the repository.
 pub fn corpus(path: &str) -> Option<PathBuf> {
     let directory = std::env::var_os("TOPOBIND_CORPUS").filter(|directory| !directory.is_empty());
     if directory.is_none() {
-        skip("TOPOBIND_CORPUS is not set");
+        announce("SKIPPED", "TOPOBIND_CORPUS is not set");
     }
     directory.map(|directory| Path::new(&directory).join(path))
 }
