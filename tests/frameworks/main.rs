@@ -9,7 +9,7 @@ mod launchers;
 mod presets;
 
 use std::process::Command;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use cluster::Cluster;
 use common::Run;
@@ -27,6 +27,9 @@ static PROGRAMS: LazyLock<String> = LazyLock::new(|| {
 /// Runs a script with the frameworks' `python` and this directory's programs at hand.
 #[track_caller]
 fn with_python(cluster: &Cluster, script: &str) -> Run {
+    // The ranks meet at a port that follows from the job's id, and each cluster counts its jobs from 1.
+    static PORTS: Mutex<()> = Mutex::new(());
+    let _turn = PORTS.lock();
     let programs = common::source("tests/frameworks/programs");
     let start =
         format!("cp {}/*.py .; export PATH={}:$PATH {OFFLINE}", programs.display(), *PROGRAMS);

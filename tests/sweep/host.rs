@@ -207,7 +207,9 @@ fn a_copy_that_stops_one_word_short_is_caught() {
 
 #[test]
 fn memory_is_bound_only_while_it_is_allocated() {
-    let policies = || fs::read_to_string("/proc/thread-self/numa_maps").unwrap_or_default();
+    // The program's own mapping shows the thread's policy. Others may be another test's bound buffers.
+    let maps = || fs::read_to_string("/proc/thread-self/numa_maps").unwrap_or_default();
+    let policies = || maps().lines().next().unwrap_or_default().to_owned();
     let (during, binding) = host::with_memory_on(0, policies);
     if binding.is_err() || during.is_empty() {
         return common::skip("no memory policies here");
