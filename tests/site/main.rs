@@ -4,6 +4,7 @@ use topobind_testkit::{cluster, common, nvml, sysfs};
 
 mod demo;
 mod doctor;
+mod isolation;
 mod library;
 mod manual;
 
