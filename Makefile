@@ -10,10 +10,13 @@ BUILT := $(abspath $(CARGO_TARGET_DIR))/dist
 PACKAGES := $(abspath $(CARGO_TARGET_DIR))/packages
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src crates/node crates/gpu crates/counters kernels -type f)
-ON_SLURM := --test slurm --test prolog
+# Always for the whole workspace: another choice of packages has other features, and is built anew.
+TEST := cargo test --locked --no-fail-fast --workspace
+# Many tests wait for Slurm more than they compute.
+export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 2)))
 
-.PHONY: all demo test test-deployment test-releases test-gpu lint check-aarch64 deny bench fuzz kernels \
-	install uninstall deb rpm clean
+.PHONY: all demo downloads build-tests test test-deployment test-releases test-packages test-guest \
+	test-frameworks test-gpu lint check-aarch64 deny bench fuzz kernels install uninstall deb rpm clean
 
 # Real files, so that `sudo make install` after `make` needs no Rust. They are copies, because other
 # cargo commands replace the originals with ones of other features.
@@ -35,21 +38,35 @@ demo:
 	cargo build --locked --lib
 	@scripts/demo $(CARGO_TARGET_DIR)/debug/libtopobind.so
 
+# What the tests would fetch on first use.
+downloads:
+	@scripts/install-packages chroots
+	for sdk in rocm cuda-12 cuda-13; do scripts/gpu-sdk $$sdk || exit; done
+	for chroot in trixie:in-guest $(SUITES); do scripts/in-release $$chroot || exit; done
+	scripts/install-frameworks
+
+build-tests:
+	@scripts/install-packages test
+	$(TEST) --no-run --lib --bins --test '*'
+
 test: all
 	@scripts/install-packages test
-	cargo test --locked --no-fail-fast --workspace
+	$(TEST)
 
-test-deployment: test-releases
-	@scripts/install-packages deb rpm guest frameworks
-	cargo test --locked --no-fail-fast --test packages --test guest --test frameworks
+test-deployment: test-releases test-packages test-guest test-frameworks
 
 # The same built library and tests each time: only the Slurm around them changes.
 test-releases: all
 	@scripts/install-packages test chroots
-	for suite in $(SUITES); do \
-	    cargo test --locked --no-fail-fast $(ON_SLURM) \
-	        --config "target.'cfg(all())'.runner = ['$(CURDIR)/scripts/in-release', '$$suite']" || exit; \
-	done
+	for suite in $(SUITES); do TOPOBIND_SUITE=$$suite $(TEST) --test slurm --test prolog || exit; done
+
+test-packages: all
+	@scripts/install-packages test deb rpm
+	$(TEST) --test packages
+
+test-guest test-frameworks: test-%: all
+	@scripts/install-packages test $*
+	$(TEST) --test $*
 
 # A GPU machine may have no compiler. The command that was built elsewhere then serves as it is.
 test-gpu: $(if $(shell command -v cargo),$(BUILT)/topobind)
