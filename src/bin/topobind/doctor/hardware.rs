@@ -176,7 +176,7 @@ impl Node<'_> {
 fn end(worker: Worker) -> String {
     worker
         .finish()
-        .map(|left| format!("; process {} cannot be killed", left.pid))
+        .map(|left| format!("; process {} was killed, and has not yet ended", left.pid))
         .unwrap_or_default()
 }
 

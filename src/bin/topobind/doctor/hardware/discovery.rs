@@ -31,7 +31,8 @@ pub(super) fn examine(settings: &Settings, findings: &mut Findings) -> Option<(T
         findings.warn(Topic::Topology, note, "see whether topobind topo shows the node rightly");
     }
     gaps(&topology, findings);
-    findings.ok_if_silent(Topic::Topology, format!("{} GPUs", topology.gpus().len()));
+    let all: Vec<GpuIndex> = topology.gpus().iter().map(|gpu| gpu.index).collect();
+    findings.ok_if_silent(Topic::Topology, format!("found {}", names(&all)));
     if uses_nvml(&topology.gpus()[0]) {
         against_nvidia_smi(settings, &topology, findings);
     }

@@ -4,6 +4,7 @@ use serde::Serialize;
 use topobind_gpu::check::judge::criteria::SLOW;
 use topobind_gpu::check::report::rate;
 use topobind_gpu::sweep::{Device, Executor, ExecutorKind, Options, Outcome, Transfer};
+use topobind_node::deadlines::STALL;
 use topobind_node::topology::GpuIndex;
 
 use super::session::{Session, Trouble};
@@ -95,7 +96,8 @@ fn compare(
 }
 
 fn best_gbps(session: &mut Session<'_>, transfer: Transfer) -> Result<f64, Trouble> {
-    let measured = session.run(std::slice::from_ref(&transfer), Options::default())?;
+    let options = Options { stall: STALL * SCALE as u32, ..Options::default() };
+    let measured = session.run(std::slice::from_ref(&transfer), options)?;
     let cause = match &measured[0].outcome {
         Outcome::Verified(timing) => match timing.best_gbps() {
             Some(gbps) => return Ok(gbps),

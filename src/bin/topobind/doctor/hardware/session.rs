@@ -1,14 +1,14 @@
 //! A worker that has opened some GPUs for the sweep, and is replaced when it breaks.
 
 use topobind_gpu::check::run::worker::Worker;
-use topobind_gpu::sweep::{Error, Measurement, Options, Outcome, Transfer, Unusable};
+use topobind_gpu::sweep::{Device, Error, Measurement, Options, Outcome, Transfer, Unusable};
 use topobind_node::topology::GpuIndex;
 
 use super::{Node, end};
 
 /// Why a round gave no measurements.
 pub(super) enum Trouble {
-    /// Another process has a GPU or its memory.
+    /// Another process has a GPU, its memory or the CPUs.
     Busy(String),
     Failed(String),
 }
@@ -84,7 +84,12 @@ impl<'a> Session<'a> {
                 .find(|it| is_fatal(it) || matches!(it.outcome, Outcome::Hung(_)));
             let Measurement { transfer, outcome } = at_fault.unwrap_or(&measurements[0]);
             let left = self.worker.take().map(end).unwrap_or_default();
-            return Err(Trouble::Failed(format!("{transfer}: {outcome}{left}")));
+            let cause = format!("{transfer}: {outcome}{left}");
+            return Err(match outcome {
+                // The host's threads got no time, which says nothing of a GPU.
+                Outcome::Hung(Device::Numa(_)) => Trouble::Busy(cause),
+                _ => Trouble::Failed(cause),
+            });
         }
         Ok(measurements)
     }
