@@ -11,7 +11,7 @@ pub use args::{Args, bytes, percent, seconds};
 use topobind_gpu::check::publish;
 use topobind_gpu::check::records::results::Results;
 use topobind_gpu::check::report::Report;
-use topobind_gpu::check::run::scope::{Allocation, Occasion};
+use topobind_gpu::check::run::scope::{Allocation, Trigger};
 use topobind_gpu::check::run::worker::{self, Launcher};
 use topobind_gpu::check::run::{BaselineUse, Check, Examination, Monitor};
 use topobind_gpu::check::settings::doubtful_settings;
@@ -59,7 +59,7 @@ pub fn run(mut args: Args) -> Result<Exit, Failure> {
         false => output::stream(|out| text::show(&report, args.verbose, out)),
     };
     let mut is_delivered = printed.is_ok() && !(args.leave_errors && verdict == Verdict::Fail);
-    if let Occasion::Periodic(controller) = &check.occasion {
+    if let Trigger::Periodic(controller) = &check.trigger {
         let may_resume =
             !args.no_resume && examination.as_ref().is_some_and(Examination::whole_node);
         is_delivered &= tell_slurm(controller, &store, &report, may_resume.then_some(began));
@@ -92,7 +92,7 @@ pub fn run(mut args: Args) -> Result<Exit, Failure> {
 /// The node of `--topology`. Its GPUs are put in this node's order, as the plugin puts them, unless a
 /// user is only trying out the simulator.
 fn named(args: &Args, check: &Check) -> Result<Topology, Failure> {
-    if check.simulated() && matches!(check.occasion, Occasion::Command) {
+    if check.simulated() && matches!(check.trigger, Trigger::Command) {
         return args.node.load();
     }
     let (node, _) = args.node.load_running()?;
@@ -125,7 +125,7 @@ fn settings(args: &Args, node: String, store: &Store) -> Result<Check, Failure> 
     }
     let sysroot = args.node.sysroot();
     Ok(Check {
-        occasion: occasion(args, &node)?,
+        trigger: trigger(args, &node)?,
         node,
         job: args.job.or_else(|| std::env::var("SLURM_JOB_ID").ok()?.parse().ok()),
         gpus: args.gpus(),
@@ -154,14 +154,14 @@ pub fn launcher(sysroot: &Path) -> Result<Launcher, Failure> {
     Ok(Launcher { program: std::env::current_exe().map_err(Failure::untested)?, args })
 }
 
-fn occasion(args: &Args, node: &str) -> Result<Occasion, Failure> {
+fn trigger(args: &Args, node: &str) -> Result<Trigger, Failure> {
     if args.drain {
         let controller = Controller::on_path(node, SlurmConf::find().as_deref());
-        return Ok(Occasion::Periodic(controller.map_err(Failure::untested)?));
+        return Ok(Trigger::Periodic(controller.map_err(Failure::untested)?));
     }
-    let Some(gres) = args.gres.clone() else { return Ok(Occasion::Command) };
+    let Some(gres) = args.gres.clone() else { return Ok(Trigger::Command) };
     let held = Allocation { job: args.job, gres, multi_node: args.multi_node };
-    Ok(if args.epilog { Occasion::Epilog(held) } else { Occasion::Prolog(held) })
+    Ok(if args.epilog { Trigger::Epilog(held) } else { Trigger::Prolog(held) })
 }
 
 /// Drains or resumes the node, and tells whether Slurm answered. A check that may resume it gives

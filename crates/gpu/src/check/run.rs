@@ -22,7 +22,7 @@ use topobind_node::sys::store::{Record, Store};
 use topobind_node::topology::GpuIndex;
 use topobind_node::verdict::{Summary, Verdict, one_line};
 
-use self::scope::Occasion;
+use self::scope::Trigger;
 use self::worker::Launcher;
 use super::evidence::Evidence;
 use super::judge::Judgement;
@@ -51,8 +51,8 @@ pub enum BaselineUse {
 pub struct Check {
     pub node: String,
     pub job: Option<u32>,
-    pub occasion: Occasion,
-    /// Those of the GPUs that the occasion allows. `None` is all of them.
+    pub trigger: Trigger,
+    /// Those of the GPUs that the trigger allows. `None` is all of them.
     pub gpus: Option<Vec<GpuIndex>>,
     pub setup: Setup,
     /// The size of each transfer.

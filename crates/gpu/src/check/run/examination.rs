@@ -12,7 +12,7 @@ use topobind_node::topology::{GpuIndex, Topology};
 use topobind_node::verdict::{Verdict, one_line};
 use topobind_node::weak_links::WeakLinks;
 
-use super::scope::{Occasion, Scope, Site};
+use super::scope::{Scope, Site, Trigger};
 use super::transfers::Transfers;
 use super::{BaselineUse, Check, Monitor};
 use crate::check::evidence::{Evidence, Trial};
@@ -70,9 +70,9 @@ impl<'a> Examination<'a> {
         let program = &check.launcher.program;
         let site = Site::new(topology, &granted, &check.node, program, patience(check));
 
-        let scope = site.scope(&check.occasion, check.gpus.as_deref(), patience(check));
+        let scope = site.scope(&check.trigger, check.gpus.as_deref(), patience(check));
         // Another job's prolog leaves no trace in slurmd's directory, but needs a GPU that we lack.
-        let by_hand = matches!(check.occasion, Occasion::Command);
+        let by_hand = matches!(check.trigger, Trigger::Command);
         let other_jobs = !site.no_other_job(check.job);
         let baseline =
             if check.baseline == BaselineUse::Replace { Baseline::default() } else { check.load() };
@@ -107,7 +107,7 @@ impl<'a> Examination<'a> {
         let mut abandoned = None;
         if !all.is_empty()
             && this.read(&mut monitor, &all, Period::BetweenChecks)
-            && check.occasion.moves_data()
+            && check.trigger.moves_data()
         {
             this.spare_exclusive_gpus(&mut gpus);
             let mut transfers = Transfers {
@@ -150,8 +150,8 @@ impl<'a> Examination<'a> {
                 return false;
             }
         };
-        let job = self.check.occasion.holder();
-        let (reporter, has_ended) = (&self.reporter, !self.check.occasion.moves_data());
+        let job = self.check.trigger.holder();
+        let (reporter, has_ended) = (&self.reporter, !self.check.trigger.moves_data());
         let ledger = self.check.revise(self.ledger.take(), |ledger: &mut Ledger| {
             // What an epilog finds is its own job's, and what a prolog finds is the one's before.
             if has_ended && let Some(job) = job {
@@ -175,7 +175,7 @@ impl<'a> Examination<'a> {
     /// Between jobs, one may start at any moment and would find a GPU in exclusive-process mode
     /// taken. None starts on a drained node.
     fn spare_exclusive_gpus(&mut self, gpus: &mut Vec<GpuIndex>) {
-        let Occasion::Periodic(controller) = &self.check.occasion else { return };
+        let Trigger::Periodic(controller) = &self.check.trigger else { return };
         let readings = &self.evidence.before.gpus;
         let is_exclusive = |gpu: &GpuIndex| readings.get(gpu).is_some_and(|it| it.exclusive);
         let is_drained = || controller.status(patience(self.check)).is_ok_and(|it| it.is("DRAIN"));
@@ -195,7 +195,7 @@ impl<'a> Examination<'a> {
         self.criteria.contended.extend(site.contended(&self.scope, check.job));
         self.judgement = Judgement::of(&self.criteria, &self.evidence);
         let has_hung = self.judgement.findings.iter().any(|finding| finding.kind == Kind::Hung);
-        if let Occasion::Periodic(controller) = &check.occasion
+        if let Trigger::Periodic(controller) = &check.trigger
             && (has_hung || !self.judgement.weak.is_empty())
         {
             let taken = site.taken_meanwhile(controller, &self.scope, patience(check));
@@ -260,7 +260,7 @@ impl<'a> Examination<'a> {
             let on_bus = |(root, pci): (&std::path::PathBuf, _)| {
                 root.join(format!("sys/bus/pci/devices/{pci}")).exists()
             };
-            let in_no_job = !matches!(check.occasion, Occasion::Command);
+            let in_no_job = !matches!(check.trigger, Trigger::Command);
             check.simulated()
                 || self.criteria.discovered
                     && (in_no_job || !check.sysroot.as_ref().zip(gpu.pci).is_none_or(on_bus))
@@ -348,7 +348,7 @@ impl<'a> Examination<'a> {
             };
             let is_own = |other: &GpuIndex| topology.same_package(*other, gpu);
             let tested = evidence.ready.iter().any(is_own) && !incomplete.iter().any(is_own);
-            let was_due = self.check.occasion.moves_data() && self.scope.gpus.iter().any(is_own);
+            let was_due = self.check.trigger.moves_data() && self.scope.gpus.iter().any(is_own);
             GpuOutcome {
                 gpu: Identity::of(topology, gpu),
                 finding: self.judgement.findings.iter().find(concerns).map(brief),

@@ -20,9 +20,9 @@ use topobind_node::topology::{GpuIndex, Topology};
 
 use crate::check::judge::list;
 
-/// On whose behalf a check runs.
+/// What a check was started by.
 #[derive(Clone, Debug)]
-pub enum Occasion {
+pub enum Trigger {
     /// By hand or in a job: the GPUs that this process can use.
     Command,
     /// Before a job: the GPUs that it holds.
@@ -33,7 +33,7 @@ pub enum Occasion {
     Periodic(Controller),
 }
 
-impl Occasion {
+impl Trigger {
     pub(crate) fn moves_data(&self) -> bool {
         !matches!(self, Self::Epilog(_))
     }
@@ -95,20 +95,20 @@ impl<'a> Site<'a> {
         Self { topology, granted, node, program, conf, gres }
     }
 
-    /// `asked` narrows what the occasion allows.
-    pub fn scope(&self, occasion: &Occasion, asked: Option<&[GpuIndex]>, until: Instant) -> Scope {
+    /// `asked` narrows what the trigger allows.
+    pub fn scope(&self, trigger: &Trigger, asked: Option<&[GpuIndex]>, until: Instant) -> Scope {
         let present = self.topology.gpus().len();
-        let mut scope = match occasion {
-            Occasion::Command => {
+        let mut scope = match trigger {
+            Trigger::Command => {
                 let whole_node = self.granted.len() == present;
                 Scope { gpus: self.granted.to_vec(), whole_node, ..Scope::default() }
             }
-            Occasion::Prolog(allocation) => match self.lack_of_memory() {
+            Trigger::Prolog(allocation) => match self.lack_of_memory() {
                 Some(cause) => Scope::nothing(cause),
                 None => self.of_job(allocation, until),
             },
-            Occasion::Epilog(allocation) => self.of_job(allocation, until),
-            Occasion::Periodic(controller) => self.free(controller, until),
+            Trigger::Epilog(allocation) => self.of_job(allocation, until),
+            Trigger::Periodic(controller) => self.free(controller, until),
         };
         if scope.gpus.is_empty() && !scope.untested.is_empty() {
             return scope;
@@ -122,9 +122,9 @@ impl<'a> Site<'a> {
             let cause = format!("GPU {denied}: a cgroup or a visible-devices variable hides it");
             scope.untested.push(cause);
         } else if scope.gpus.is_empty() {
-            let cause = match occasion {
+            let cause = match trigger {
                 _ if present == 0 => "the node has no GPU",
-                Occasion::Periodic(_) => "jobs are using the GPUs",
+                Trigger::Periodic(_) => "jobs are using the GPUs",
                 _ => "this process can use no GPU",
             };
             scope.untested.push(format!("nothing to test: {cause}"));

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use topobind_gpu::check::report::{self, TransferEntry, rate};
-use topobind_gpu::check::run::scope::{Occasion, host_name};
+use topobind_gpu::check::run::scope::{Trigger, host_name};
 use topobind_gpu::check::run::{BaselineUse, Check, Examination, Monitor};
 use topobind_gpu::check::subject::Subject;
 use topobind_gpu::sweep::Setup;
@@ -43,7 +43,7 @@ fn run(node: &Node<'_>) -> report::Report {
     let check = Check {
         node: host_name(),
         job: std::env::var("SLURM_JOB_ID").ok().and_then(|job| job.parse().ok()),
-        occasion: Occasion::Command,
+        trigger: Trigger::Command,
         gpus: None,
         setup: Setup::default(),
         bytes: node.settings.bytes,
