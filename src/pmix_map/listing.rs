@@ -2,6 +2,7 @@
 
 mod host_file;
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 use std::io;
@@ -75,7 +76,7 @@ fn check_host_lists<'a>(lines: impl Iterator<Item = Cursor<'a>>) -> Result<(), S
 
 fn in_order<'a>(
     lines: impl Iterator<Item = Cursor<'a>>,
-    names: &mut Names,
+    names: &mut Names<'a>,
 ) -> Result<Builder, SyntaxError> {
     let mut builder = Builder::default();
     // A cyclic host file may give one long list many times.
@@ -100,7 +101,7 @@ fn in_order<'a>(
                 }
             }
         } else {
-            builder.push(Block::once(names.number(word.rest, word)?, 1, times))
+            builder.push(Block::once(names.number(word.rest.into(), word)?, 1, times))
         };
         pushed.map_err(|error| place.error(error))?;
     }
@@ -119,14 +120,14 @@ fn words(line: Cursor<'_>) -> impl Iterator<Item = Cursor<'_>> {
 
 fn by_label<'a>(
     lines: impl Iterator<Item = Cursor<'a>>,
-    names: &mut Names,
+    names: &mut Names<'a>,
 ) -> Result<Runs, SyntaxError> {
     let mut runs = Runs::default();
     for mut line in lines {
         let place = line;
         let rank = line.number("a rank")?;
         line.expect(':')?;
-        runs.add(names.number(line.rest, line)?, rank, rank, place)?;
+        runs.add(names.number(line.rest.into(), line)?, rank, rank, place)?;
     }
     Ok(runs)
 }
@@ -230,8 +231,8 @@ impl Runs {
 }
 
 /// Numbers the nodes of a listing, which gives either numbers or names throughout.
-struct Names {
-    numbers: HashMap<String, u32>,
+struct Names<'a> {
+    numbers: HashMap<Cow<'a, str>, u32>,
     /// Whether the numbers came from the caller, so that no other name is allowed.
     given: bool,
     /// Whether the hosts are to be numbered by their sorted names.
@@ -240,11 +241,11 @@ struct Names {
     numeric: Option<bool>,
 }
 
-impl Names {
-    fn new(hosts: Option<&[String]>, place: Cursor<'_>) -> Result<Self, SyntaxError> {
+impl<'a> Names<'a> {
+    fn new(hosts: Option<&'a [String]>, place: Cursor<'_>) -> Result<Self, SyntaxError> {
         let mut numbers = HashMap::new();
         for (name, node) in hosts.into_iter().flatten().zip(0..) {
-            if numbers.insert(name.clone(), node).is_some() {
+            if numbers.insert(name.into(), node).is_some() {
                 return Err(place.error(format_args!("{} is among the hosts twice", quoted(name))));
             }
         }
@@ -253,13 +254,13 @@ impl Names {
 
     fn expand(&mut self, word: Cursor<'_>) -> Result<Vec<u32>, SyntaxError> {
         let names = hostlist::expand(word.rest).map_err(|error| word.error(error.message()))?;
-        names.iter().map(|name| self.number(name, word)).collect()
+        names.into_iter().map(|name| self.number(name.into(), word)).collect()
     }
 
-    fn number(&mut self, name: &str, place: Cursor<'_>) -> Result<u32, SyntaxError> {
+    fn number(&mut self, name: Cow<'a, str>, place: Cursor<'_>) -> Result<u32, SyntaxError> {
         let numeric = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_digit());
 
-        if !numeric && !is_host_name(name) {
+        if !numeric && !is_host_name(&name) {
             let ranges =
                 name.starts_with(|c: char| c.is_ascii_digit()) && name.contains(['-', ';']);
             let hint = if ranges { " (the ranks of each node need --by-node)" } else { "" };
@@ -269,14 +270,14 @@ impl Names {
             return Err(place.error("node numbers and host names are mixed"));
         }
         let known = self.numbers.len() as u32;
-        let node = match self.numbers.get(name) {
+        let node = match self.numbers.get(&name) {
             _ if numeric => name.parse().unwrap_or(MAX_NODES),
             Some(&node) => node,
             None if self.given => {
-                return Err(place.error(format_args!("{} is not among the hosts", quoted(name))));
+                return Err(place.error(format_args!("{} is not among the hosts", quoted(&name))));
             }
             None => {
-                self.numbers.insert(name.to_owned(), known);
+                self.numbers.insert(name, known);
                 known
             }
         };
@@ -297,14 +298,14 @@ impl Names {
         if !self.sorted {
             return Ok(Listing {
                 map,
-                hosts: Some(hosts.into_iter().map(|(name, _)| name).collect()),
+                hosts: Some(hosts.into_iter().map(|(name, _)| name.into_owned()).collect()),
             });
         }
         hosts.sort_unstable_by(|(a, _), (b, _)| sort_key(a).cmp(sort_key(b)));
         let mut renumbered =
             vec![0; hosts.iter().map(|(_, old)| *old as usize + 1).max().unwrap_or(0)];
         (0..).zip(&hosts).for_each(|(new, (_, old))| renumbered[*old as usize] = new);
-        let hosts = Some(hosts.into_iter().map(|(name, _)| name).collect());
+        let hosts = Some(hosts.into_iter().map(|(name, _)| name.into_owned()).collect());
         let mut builder = Builder::default();
         map.runs().try_for_each(|(old, len)| {
             builder.push(Block::once(renumbered[old as usize], 1, len))

@@ -78,7 +78,7 @@ fn entry<'a>(line: &mut Cursor<'a>) -> Result<Entry<'a>, SyntaxError> {
 
 pub(super) fn read<'a>(
     lines: impl Iterator<Item = Cursor<'a>>,
-    names: &mut Names,
+    names: &mut Names<'a>,
 ) -> Result<Builder, SyntaxError> {
     let entries = lines.flat_map(|mut line| {
         std::iter::from_fn(move || (!line.rest.is_empty()).then(|| entry(&mut line)))
@@ -104,7 +104,7 @@ pub(super) fn read<'a>(
         } else if has_slots && !names.given && names.numbers.contains_key(host.rest) {
             return Err(host.error("this host's slots are given twice"));
         }
-        let node = names.number(host.rest, host)?;
+        let node = names.number(host.rest.into(), host)?;
         let block = Block::once(node, 1, slots.or(ranks).unwrap_or(1));
         builder.push(block).map_err(|error| host.error(error))?;
     }
