@@ -193,14 +193,16 @@ impl Runner {
             let beside = round.iter().filter(|other| other.executor.device() == device);
             device.gpu().is_some() && beside.count() > STREAMS
         };
-        if self.backend.kind() == BackendKind::Hip
-            && std::env::var_os("GPU_MAX_HW_QUEUES").is_none()
+        if let Some(runtime) = self.backend.kind().vendor().map(|vendor| &vendor.info().runtime)
+            && let Some(variable) = runtime.queues_variable
+            && std::env::var_os(variable).is_none()
             && round.iter().any(|transfer| crowded(transfer.executor.device()))
         {
-            note(
-                "HIP runs four streams of a GPU at a time, so more transfers take turns and each \
-                 looks faster than it is; set GPU_MAX_HW_QUEUES to their number",
-            );
+            note(&format!(
+                "{} runs four streams of a GPU at a time, so more transfers take turns and each \
+                 looks faster than it is; set {variable} to their number",
+                runtime.name
+            ));
         }
     }
 

@@ -177,6 +177,8 @@ pub struct Runtime {
     pub opens_every_device: bool,
     /// Whether the CPU can address a GPU's own memory.
     pub maps_gpu_memory: bool,
+    /// For a runtime that runs four streams of a GPU at a time: the variable that allows more.
+    pub queues_variable: Option<&'static str>,
 }
 
 impl Runtime {

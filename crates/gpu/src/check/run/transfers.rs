@@ -40,7 +40,8 @@ impl Transfers<'_, '_> {
     pub(super) fn run(&mut self, gpus: &[GpuIndex], evidence: &mut Evidence) -> Option<Process> {
         // Up to driver R525 a process can use one MIG instance, and nothing beside it.
         let is_instance = |gpu: &GpuIndex| {
-            self.backend == BackendKind::Cuda && is_mig(self.criteria.topology.gpu(*gpu))
+            let gpu = self.criteria.topology.gpu(*gpu);
+            self.backend.vendor() == Some(gpu.vendor) && is_mig(gpu)
         };
         let (instances, whole): (Vec<_>, Vec<_>) = gpus.iter().copied().partition(is_instance);
         let groups = std::iter::once(&whole[..]).chain(instances.chunks(1));
