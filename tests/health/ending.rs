@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use topobind_gpu::check::judge::criteria::Criteria;
 use topobind_gpu::check::probe::Stop;
-use topobind_gpu::check::records::carry::PendingTransfers;
+use topobind_gpu::check::records::unfinished::PendingTransfers;
 use topobind_gpu::check::run::procedure::Procedure;
 use topobind_gpu::check::subject::Route;
 use topobind_node::sys::store::Store;

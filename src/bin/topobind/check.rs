@@ -13,7 +13,7 @@ use topobind_gpu::check::records::results::Results;
 use topobind_gpu::check::report::Report;
 use topobind_gpu::check::run::scope::{Allocation, Trigger};
 use topobind_gpu::check::run::worker::{self, Launcher};
-use topobind_gpu::check::run::{BaselineUse, Check, Examination, Monitor};
+use topobind_gpu::check::run::{BaselineUse, Check, CheckRun, Monitor};
 use topobind_gpu::check::settings::doubtful_settings;
 use topobind_gpu::sweep::BackendKind;
 use topobind_node::deadlines::DEFAULT_DEADLINE;
@@ -45,12 +45,11 @@ pub fn run(mut args: Args) -> Result<Exit, Failure> {
     if let Ok(topology) = &topology {
         args.agree_with(&check.setup, topology)?;
     }
-    let examination =
-        topology.as_ref().map(|topology| Examination::run(monitor, &check, topology, discovered));
-    let mut report = examination
-        .as_ref()
-        .map_or_else(|cause| check.untested((*cause).clone()), Examination::report);
-    let (examination, verdict) = (examination.ok(), report.summary.verdict);
+    let check_run =
+        topology.as_ref().map(|topology| CheckRun::run(monitor, &check, topology, discovered));
+    let mut report =
+        check_run.as_ref().map_or_else(|cause| check.untested((*cause).clone()), CheckRun::report);
+    let (check_run, verdict) = (check_run.ok(), report.summary.verdict);
     report.warnings = output::take_warnings();
 
     // The verdict goes out first, so that nothing which follows can keep it from the prolog.
@@ -60,15 +59,14 @@ pub fn run(mut args: Args) -> Result<Exit, Failure> {
     };
     let mut is_delivered = printed.is_ok() && !(args.leave_errors && verdict == Verdict::Fail);
     if let Trigger::Periodic(controller) = &check.trigger {
-        let may_resume =
-            !args.no_resume && examination.as_ref().is_some_and(Examination::whole_node);
+        let may_resume = !args.no_resume && check_run.as_ref().is_some_and(CheckRun::whole_node);
         is_delivered &= tell_slurm(controller, &store, &report, may_resume.then_some(began));
     } else if check.writable {
         drain::hold(&store, &check.node, &report.summary, Instant::now() + controller::PATIENCE);
     }
     publish::syslog(&report, check.job);
-    record(&args, &check, &report, examination.as_ref());
-    examination.iter().filter(|_| is_delivered).for_each(Examination::settle);
+    record(&args, &check, &report, check_run.as_ref());
+    check_run.iter().filter(|_| is_delivered).for_each(CheckRun::settle);
 
     if let Err(failure) = printed {
         let exit = if verdict == Verdict::Fail { Exit::Bad } else { failure.exit };
@@ -79,7 +77,7 @@ pub fn run(mut args: Args) -> Result<Exit, Failure> {
         // The verdict is out, and stands.
         output::json(&Warnings::of(late)).ok();
     }
-    match (verdict, examination.filter(|_| args.save_baseline)) {
+    match (verdict, check_run.filter(|_| args.save_baseline)) {
         (Verdict::Pass, Some(healthy)) => save_baseline(&healthy, &check),
         (Verdict::Warn, Some(accepted)) if args.force => save_baseline(&accepted, &check),
         (verdict, _) if args.save_baseline => Err(no_baseline(verdict, args.force)),
@@ -189,7 +187,7 @@ fn tell_slurm(
 
 /// Stores the results and writes the files asked for. One that cannot be written must not hide the
 /// verdict behind another exit status.
-fn record(args: &Args, check: &Check, report: &Report, examination: Option<&Examination<'_>>) {
+fn record(args: &Args, check: &Check, report: &Report, check_run: Option<&CheckRun<'_>>) {
     // An epilog that finds nothing has tested nothing, so the last test's results stand.
     if args.epilog && report.summary.verdict == Verdict::Pass {
         return;
@@ -197,8 +195,8 @@ fn record(args: &Args, check: &Check, report: &Report, examination: Option<&Exam
     let warn = |path: &Path, written: io::Result<()>| {
         written.unwrap_or_else(|error| log::warn!("cannot write {}: {error}", path.display()));
     };
-    examination.into_iter().for_each(Examination::remember);
-    let outcomes = examination.map(Examination::outcomes).unwrap_or_default();
+    check_run.into_iter().for_each(CheckRun::remember);
+    let outcomes = check_run.map(CheckRun::outcomes).unwrap_or_default();
     // Under the records' lock, so that of checks at once the last to write has all results.
     check.revise(None, |results: &mut Results| {
         results.record(report, &outcomes);
@@ -211,8 +209,8 @@ fn record(args: &Args, check: &Check, report: &Report, examination: Option<&Exam
     }
 }
 
-fn save_baseline(examination: &Examination<'_>, check: &Check) -> Result<Exit, Failure> {
-    let saved = examination.save_baseline();
+fn save_baseline(check_run: &CheckRun<'_>, check: &Check) -> Result<Exit, Failure> {
+    let saved = check_run.save_baseline();
     saved.map_err(|error| Failure::untested(format!("the baseline is not saved: {error}")))?;
     log::info!("the {}baseline is saved", if check.simulated() { "simulated " } else { "" });
     Ok(Exit::Done)

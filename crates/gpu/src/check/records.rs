@@ -1,7 +1,7 @@
 //! What one check stores for later checks and for placement.
 
 pub mod baseline;
-pub mod carry;
-pub mod learn;
 pub mod ledger;
 pub mod results;
+pub mod unfinished;
+pub mod weak_links;

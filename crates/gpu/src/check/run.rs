@@ -1,6 +1,6 @@
 //! One whole check: choose the GPUs, have a worker test them, judge, and store what was learnt.
 
-mod examination;
+mod check_run;
 pub mod kernel_log;
 mod monitor;
 pub mod procedure;
@@ -15,7 +15,7 @@ pub mod worker;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-pub use examination::{Examination, SaveError};
+pub use check_run::{CheckRun, SaveError};
 pub use monitor::Monitor;
 use topobind_node::state;
 use topobind_node::sys::store::{Record, Store};
@@ -26,7 +26,7 @@ use self::scope::Trigger;
 use self::worker::Launcher;
 use super::evidence::Evidence;
 use super::judge::Judgement;
-use super::records::carry::{StuckWorker, StuckWorkers};
+use super::records::unfinished::{StuckWorker, StuckWorkers};
 use super::report::{Kind, Report, TEXT_LIMIT, rounded};
 use crate::sweep::{BackendKind, Setup};
 

@@ -6,8 +6,8 @@ use topobind_node::topology::visibility::{is_mig, package};
 use topobind_node::topology::{GpuIndex, LinkKind, Topology};
 
 use crate::check::evidence::{Evidence, Trial};
-use crate::check::records::baseline::Known;
-use crate::check::records::carry::between_packages;
+use crate::check::records::baseline::ApplicableBaseline;
+use crate::check::records::unfinished::between_packages;
 use crate::check::subject::{Route, Subject};
 
 /// Below this share of its expected rate a link is slow.
@@ -17,7 +17,7 @@ pub const SLOW: f64 = 0.75;
 #[derive(Clone, Debug)]
 pub struct Criteria<'a> {
     pub topology: &'a Topology,
-    pub baseline: Known,
+    pub baseline: ApplicableBaseline,
     /// The share of the expected rate below which a link fails. With none, speed only warns.
     pub floor: Option<f64>,
     /// GPUs whose links others may be using, so that their speed says nothing.
@@ -68,7 +68,7 @@ impl<'a> Criteria<'a> {
     pub fn new(topology: &'a Topology) -> Self {
         Self {
             topology,
-            baseline: Known::default(),
+            baseline: ApplicableBaseline::default(),
             floor: None,
             contended: BTreeSet::new(),
             alone: true,

@@ -9,7 +9,7 @@ use topobind_node::topology::identity::Identity;
 use topobind_node::topology::visibility::{package, partitions};
 use topobind_node::topology::{GpuIndex, LinkKind, Topology};
 
-use super::carry::between_packages;
+use super::unfinished::between_packages;
 use crate::check::evidence::Evidence;
 use crate::check::reading::PcieLink;
 use crate::check::report::rounded;
@@ -74,7 +74,7 @@ impl<G> Rate<G> {
 
 /// The part of a baseline that holds for the node as it is now, by the first GPU of each package.
 #[derive(Clone, Debug, Default)]
-pub struct Known {
+pub struct ApplicableBaseline {
     pub packages: BTreeMap<GpuIndex, Package>,
     pub rates: BTreeMap<(Route, char), Rate>,
     pub ports: Vec<Port>,
@@ -95,8 +95,9 @@ impl Package {
 }
 
 impl Baseline {
-    pub fn known(&self, topology: &Topology) -> Known {
-        let mut known = Known { ports: self.ports.clone(), ..Known::default() };
+    pub fn known(&self, topology: &Topology) -> ApplicableBaseline {
+        let mut known =
+            ApplicableBaseline { ports: self.ports.clone(), ..ApplicableBaseline::default() };
         let mut places = HashMap::new();
         for stored in &self.gpus {
             let gone = |pci| topology.gpus().iter().all(|gpu| gpu.pci.is_some_and(|x| x != pci));
@@ -135,7 +136,7 @@ impl Baseline {
         afresh: bool,
         is_slow: impl Fn(Subject) -> bool,
     ) {
-        let Known { mut packages, mut rates, .. } = self.known(topology);
+        let ApplicableBaseline { mut packages, mut rates, .. } = self.known(topology);
         let tested: Vec<GpuIndex> =
             evidence.ready.iter().map(|gpu| package(topology, *gpu)).collect();
         if afresh {
@@ -193,7 +194,7 @@ impl Baseline {
     }
 }
 
-impl Known {
+impl ApplicableBaseline {
     /// The recorded rate of a route between packages.
     pub fn rate(&self, topology: &Topology, route: Route, executor: char) -> Option<f64> {
         if let Some(rate) = self.rates.get(&(route, executor)) {

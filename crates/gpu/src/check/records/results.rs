@@ -12,7 +12,7 @@ pub struct Results {
     /// By index.
     pub gpus: Vec<GpuResult>,
     /// That of the last check, whichever GPUs it had.
-    pub last: Option<Dated>,
+    pub last: Option<DatedVerdict>,
     pub untested_checks: u64,
 }
 
@@ -26,13 +26,13 @@ pub struct GpuResult {
     #[serde(flatten)]
     pub gpu: Identity,
     /// From the last check that tested it or found a fault in it. It is never `untested`.
-    pub last: Option<Dated>,
+    pub last: Option<DatedVerdict>,
     /// How many checks were to test it and could not.
     pub untested_checks: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Dated {
+pub struct DatedVerdict {
     pub verdict: Verdict,
     pub reason: String,
     /// In seconds since 1970.
@@ -51,8 +51,11 @@ pub struct GpuOutcome {
 
 impl Results {
     pub fn record(&mut self, report: &Report, outcomes: &[GpuOutcome]) {
-        let dated =
-            |verdict, reason: &str| Dated { verdict, reason: reason.into(), time: report.time };
+        let dated = |verdict, reason: &str| DatedVerdict {
+            verdict,
+            reason: reason.into(),
+            time: report.time,
+        };
         self.last = Some(dated(report.summary.verdict, &report.summary.reason));
         self.untested_checks += u64::from(report.summary.verdict == Verdict::Untested);
         for GpuOutcome { gpu, finding, tested } in outcomes {

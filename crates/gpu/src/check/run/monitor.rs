@@ -10,7 +10,7 @@ use super::sensors::SensorConfig;
 use super::worker::{Request, Worker};
 use crate::check::probe::Stop;
 use crate::check::reading::{PcieLink, Readings};
-use crate::check::records::carry::StuckWorker;
+use crate::check::records::unfinished::StuckWorker;
 
 /// Its process starts with the first question, and ends when this is dropped.
 pub struct Monitor<'a> {

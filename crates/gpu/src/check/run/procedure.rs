@@ -9,7 +9,7 @@ use super::tester::route;
 use crate::check::evidence::{Evidence, TRIES, Trial};
 use crate::check::judge::criteria::Criteria;
 use crate::check::probe::{Opening, Probe, Round, Sample, Stop};
-use crate::check::records::carry::between_packages;
+use crate::check::records::unfinished::between_packages;
 use crate::check::subject::Route;
 use crate::sweep::Transfer;
 use crate::sweep::links::Links;

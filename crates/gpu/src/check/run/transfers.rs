@@ -13,7 +13,7 @@ use crate::check::evidence::Evidence;
 use crate::check::judge::criteria::Criteria;
 use crate::check::probe::{Locked, Locks, Opening, Probe, ProbeConfig, Round, Stop};
 use crate::check::process::Process;
-use crate::check::records::carry::PendingTransfers;
+use crate::check::records::unfinished::PendingTransfers;
 use crate::check::subject::Route;
 use crate::sweep::BackendKind;
 

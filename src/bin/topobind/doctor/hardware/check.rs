@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use topobind_gpu::check::report::{self, TransferEntry, rate};
 use topobind_gpu::check::run::scope::{Trigger, host_name};
-use topobind_gpu::check::run::{BaselineUse, Check, Examination, Monitor};
+use topobind_gpu::check::run::{BaselineUse, Check, CheckRun, Monitor};
 use topobind_gpu::check::subject::Subject;
 use topobind_gpu::sweep::Setup;
 use topobind_node::deadlines::DEFAULT_DEADLINE;
@@ -58,7 +58,7 @@ fn run(node: &Node<'_>) -> report::Report {
     };
     let mut monitor = Monitor::new(&check);
     match monitor.discover() {
-        Ok(topology) => Examination::run(monitor, &check, &topology, true).report(),
+        Ok(topology) => CheckRun::run(monitor, &check, &topology, true).report(),
         Err(cause) => check.untested(cause),
     }
 }

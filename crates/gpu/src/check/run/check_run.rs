@@ -21,10 +21,10 @@ use crate::check::judge::criteria::Criteria;
 use crate::check::process::Process;
 use crate::check::reading::Readings;
 use crate::check::records::baseline::Baseline;
-use crate::check::records::carry::{PendingTransfers, StuckWorker};
-use crate::check::records::learn;
 use crate::check::records::ledger::{Ledger, Period, Reporter};
 use crate::check::records::results::GpuOutcome;
+use crate::check::records::unfinished::{PendingTransfers, StuckWorker};
+use crate::check::records::weak_links;
 use crate::check::report::{Finding, GpuEntry, Kind, Report, TransferEntry, rounded};
 use crate::check::subject::Subject;
 use crate::sweep::{self, BackendKind, ExecutorKind, links};
@@ -43,7 +43,7 @@ pub enum SaveError {
 }
 
 /// A check that has run. It has stored only the counters, and a worker that it had to abandon.
-pub struct Examination<'a> {
+pub struct CheckRun<'a> {
     check: &'a Check,
     criteria: Criteria<'a>,
     scope: Scope,
@@ -56,7 +56,7 @@ pub struct Examination<'a> {
     vanished: Vec<(Identity, Finding)>,
 }
 
-impl<'a> Examination<'a> {
+impl<'a> CheckRun<'a> {
     /// `discovered` says that the monitor read the topology from the driver just now.
     pub fn run(
         mut monitor: Monitor<'a>,
@@ -314,7 +314,7 @@ impl<'a> Examination<'a> {
         if evidence.trials.is_empty() {
             return;
         }
-        check.update(|weak| learn::revise(weak, criteria, evidence, judgement));
+        check.update(|weak| weak_links::revise(weak, criteria, evidence, judgement));
         check.update(|queue: &mut PendingTransfers| {
             queue.revise(criteria.topology, &evidence.trials, &judgement.left)
         });
