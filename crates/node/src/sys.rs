@@ -5,7 +5,6 @@ pub mod child;
 pub mod fork;
 pub mod placement;
 pub mod privileges;
-#[cfg(feature = "cli")]
 pub mod stamp;
 pub mod store;
 pub mod tree;

@@ -2,14 +2,13 @@
 
 mod adapters;
 mod builtin;
-
 mod error;
 pub mod facts;
 pub mod identity;
 pub mod limits;
-#[cfg(feature = "readers")]
 mod link_rates;
 pub mod live;
+#[cfg(feature = "readers")]
 mod merge;
 mod model;
 mod pci_address;
