@@ -58,7 +58,9 @@ test-deployment: test-releases test-packages test-guest test-frameworks
 # The same built library and tests each time: only the Slurm around them changes.
 test-releases: all
 	@scripts/install-packages test chroots
-	for suite in $(SUITES); do TOPOBIND_SUITE=$$suite $(TEST) --test slurm --test prolog || exit; done
+	status=0; for suite in $(SUITES); do \
+	    TOPOBIND_SUITE=$$suite $(TEST) --test slurm --test prolog || status=1; \
+	done; exit $$status
 
 test-packages: all
 	@scripts/install-packages test deb rpm
