@@ -132,14 +132,12 @@ fn a_file_that_makes_no_sense_is_an_error() {
 }
 
 #[test]
-fn errors_from_before_the_run_warn_and_those_during_it_fail() {
+fn grave_errors_fail_whether_from_before_the_run_or_during_it() {
     let node = Nvidia::new(&[""]);
     node.nvml.set(0, "ecc_uncorrected", 2);
     node.tree.write("dev/kmsg", "4,7,100,-;NVRM: Xid (PCI:0000:1b:00): 48, pid=1");
-    node.report()
-        .is("warn readings")
-        .has("warning", "2 uncorrectable ECC")
-        .has("warning", "Xid 48");
+    node.report().is("fail readings").has("error", "2 uncorrectable ECC").has("error", "Xid 48");
+    node.tree.write("dev/kmsg", "");
     node.nvml.grow(0, "ecc_uncorrected", 1);
     node.report().is("fail check").has("error check", "new uncorrectable errors");
     node.nvml.set(0, "ecc_uncorrected", 0).set(0, "remap_failed", 1);
@@ -177,4 +175,13 @@ fn each_port_is_shown_with_its_state_and_its_gpus() {
         .has("warning", "of GPU 0");
     set("state", "");
     node.report().is("fail adapters").has("error adapters", "cannot tell whether mlx5_0:1");
+}
+
+#[test]
+fn a_recoverable_event_warns_and_a_fatal_pcie_error_fails() {
+    let node = Nvidia::new(&[""]);
+    node.tree.write("dev/kmsg", "4,7,100,-;NVRM: Xid (PCI:0000:1b:00): 54, pid=1");
+    node.report().is("warn readings").has("warning readings", "Xid 54");
+    node.set(0, "aer_dev_fatal", "TOTAL_ERR_FATAL 1");
+    node.report().is("fail readings").has("error readings", "1 uncorrectable AER");
 }

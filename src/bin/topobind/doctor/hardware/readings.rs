@@ -1,7 +1,7 @@
 //! Each thing that the health check reads of a GPU from sysfs, the kernel's log and NVML.
 
 use serde::Serialize;
-use topobind_gpu::check::reading::{Answer, Item, Readings, Source};
+use topobind_gpu::check::reading::{Answer, Item, Readings, Severity, Source};
 use topobind_gpu::check::run::sensors::SensorConfig;
 use topobind_gpu::sweep::links::packages;
 use topobind_node::topology::GpuIndex;
@@ -111,11 +111,16 @@ fn overlooked(node: &Node<'_>, readings: &Readings, findings: &mut Findings) {
         }
         let counts = reading.uncorrectable.iter().filter(|(_, count)| **count > 0);
         let counts = counts.map(|(name, count)| format!("has {count} uncorrectable {name} errors"));
-        let events = reading.logged.iter().flatten().map(|(_, event)| event.text.clone());
-        for what in counts.chain(events) {
+        let counts = counts.map(|text| (Severity::Fail, text));
+        let events = reading.logged.iter().flatten().map(|(_, it)| (it.severity, it.text.clone()));
+        for (severity, what) in counts.chain(events) {
             let fix =
                 "that happened before this run; see whether the GPU needs a reset or a repair";
-            findings.warn(Topic::Readings, format!("{} {what}", node.name(*gpu)), fix);
+            let message = format!("{} {what}", node.name(*gpu));
+            match severity {
+                Severity::Fail => findings.error(Topic::Readings, message, fix),
+                Severity::Warn | Severity::Note => findings.warn(Topic::Readings, message, fix),
+            }
         }
     }
 }
