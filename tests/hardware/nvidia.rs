@@ -3,6 +3,7 @@
 use serde_json::json;
 use topobind_gpu::driver::gpu::api::declarations;
 use topobind_testkit::cuda::{self, CRASH, Cuda, FOR_EVER, Fault};
+use topobind_testkit::sysfs::{self, Pci};
 
 use crate::nodes::{ADDRESSES, Nvidia, Report};
 
@@ -230,4 +231,27 @@ fn discovery_is_held_against_nvidia_smi() {
     smi(0x44, "NV2").is("fail topology").has("error", "nvidia-smi lists");
     node.install("nvidia-smi", "echo no driver >&2; exit 9");
     node.report().is("warn topology").has("warning", "no driver");
+}
+
+#[test]
+fn a_gpu_that_no_driver_brought_up_fails_unless_it_is_set_aside() {
+    let with = |vendor, device, driver: Option<&str>| {
+        let node = Nvidia::new(&[""]);
+        let path = &sysfs::on_root_port(0, 0x40, 0x43);
+        node.tree.pci(&Pci { path, class: 0x03_0200, vendor, device, numa: 0, speed: 8 });
+        if let Some(driver) = driver {
+            let link = node.path(&format!("root/sys/devices/{path}/driver"));
+            std::os::unix::fs::symlink(format!("../drivers/{driver}"), link).unwrap();
+        }
+        node
+    };
+    for (vendor, device) in [(0x10de, 0x1db1), (0x1002, 0x740f)] {
+        let report = with(vendor, device, None).report();
+        report.is("fail topology").has("error topology", "0000:43:00.0 is on the PCI bus, but");
+        with(vendor, device, Some("vfio-pci")).report().is("pass");
+    }
+    with(0x10de, 0x1db1, Some("nvidia")).report().is("warn topology");
+    let node = with(0x10de, 0x1db1, None);
+    node.tree.write("proc/driver/nvidia/gpus/0000:43:00.0/information", "GPU Excluded:\t Yes");
+    node.report().is("pass");
 }

@@ -79,6 +79,16 @@ impl Card {
     }
 }
 
+/// Whether the driver was told to leave this GPU alone.
+pub fn is_excluded(root: &Entry<'_>, address: PciAddress) -> bool {
+    let information = root.join(GPUS).join(&address.to_string()).join("information").read();
+    information.is_ok_and(|text| marks_excluded(&text))
+}
+
+fn marks_excluded(information: &str) -> bool {
+    field(information, "GPU Excluded") == Some("Yes")
+}
+
 /// The GPUs that the driver holds or, without a driver, those on the bus. In PCI order.
 pub fn cards(root: &Entry<'_>, bus: &Bus<'_>) -> Vec<Card> {
     let driver = root.join(GPUS);
@@ -99,7 +109,7 @@ pub fn cards(root: &Entry<'_>, bus: &Bus<'_>) -> Vec<Card> {
         if let Some(minor) = known("Device Minor").and_then(|minor| minor.parse().ok()) {
             card.set_minor(root, minor);
         }
-        if known("GPU Excluded") != Some("Yes") {
+        if !marks_excluded(&text) {
             cards.push(card);
         }
     }

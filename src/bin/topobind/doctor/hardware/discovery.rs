@@ -1,13 +1,16 @@
-//! The node as topobind discovers it, held against what `nvidia-smi` prints.
+//! The node as topobind discovers it, held against the PCI bus and what `nvidia-smi` prints.
 
 use std::io;
 use std::process::{Command, Stdio};
 
 use topobind_gpu::check::run::worker::Worker;
 use topobind_node::sys::child;
+use topobind_node::sys::tree::Entry;
+use topobind_node::topology::live::pci::Bus;
+use topobind_node::topology::live::{kfd_directory, nvidia};
 use topobind_node::topology::vendor::Sensors;
 use topobind_node::topology::visibility::is_mig;
-use topobind_node::topology::{Gpu, GpuIndex, Topology};
+use topobind_node::topology::{Gpu, GpuIndex, Topology, Vendor};
 
 use super::{REPORT_IT, Settings, names};
 use crate::doctor::findings::{Findings, Topic};
@@ -24,6 +27,7 @@ pub(super) fn examine(settings: &Settings, findings: &mut Findings) -> Option<(T
         };
         found.map_err(report).ok()
     })?;
+    against_the_bus(settings, &topology, findings);
     if topology.gpus().is_empty() {
         return Some((topology, worker));
     }
@@ -59,6 +63,46 @@ fn discover(
             Ok((topology, worker))
         }
         Err(stop) => Err(settings.give_up(worker, stop)),
+    }
+}
+
+/// Reports the GPUs of known models that are on the PCI bus, and that discovery lacks.
+fn against_the_bus(settings: &Settings, topology: &Topology, findings: &mut Findings) {
+    let directory = settings.root.as_path();
+    let root = Entry::root(&directory);
+    // KFD gives no address for a GPU that a cgroup hides, so each may be any that the driver holds.
+    let mut nameless = topology.gpus().iter().filter(|gpu| gpu.pci.is_none()).count();
+    for device in Bus::scan(&root).devices {
+        let (files, address) = (&device.directory, device.address);
+        let Some(vendor) = files.hex("vendor").and_then(Vendor::with_pci_id) else { continue };
+        let info = vendor.info();
+        let Some(product) = files.hex("device").and_then(|id| info.product(id)) else { continue };
+        let link = files.join("driver").target().unwrap_or_default();
+        let driver = link.rsplit('/').next().unwrap_or_default();
+        let is_for_guests = driver.contains("vfio") || files.join("physfn").target().is_some();
+        let is_found = topology.gpus().iter().any(|gpu| gpu.pci == Some(address));
+        if is_found || is_for_guests || nvidia::is_excluded(&root, address) {
+            continue;
+        }
+        let gpu = format!("the {} at {address} is on the PCI bus", product.name);
+        if driver == info.driver.name {
+            // Discovery keeps the GPUs of one vendor, and has a note on the others.
+            if topology.gpus().first().is_some_and(|first| first.vendor != vendor) {
+                continue;
+            }
+            if nameless > 0 {
+                nameless -= 1;
+                continue;
+            }
+            // A container can shorten NVIDIA's list, but KFD's is whole if it is there at all.
+            if info.management.sensors == Sensors::Nvml || kfd_directory(&root).is_none() {
+                let message = format!("{gpu}, and its driver does not show it to this process");
+                findings.warn(Topic::Topology, message, "run this outside any container");
+                continue;
+            }
+        }
+        let message = format!("{gpu}, but the {} driver has not brought it up", info.driver.name);
+        findings.error(Topic::Topology, message, "see what the kernel's log says of that address");
     }
 }
 
