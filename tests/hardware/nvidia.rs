@@ -255,3 +255,17 @@ fn a_gpu_that_no_driver_brought_up_fails_unless_it_is_set_aside() {
     node.tree.write("proc/driver/nvidia/gpus/0000:43:00.0/information", "GPU Excluded:\t Yes");
     node.report().is("pass");
 }
+
+#[test]
+fn a_lone_gpus_pcie_link_is_held_against_what_both_ends_support() {
+    let node = Nvidia::new(&[""]);
+    node.report().is("pass").has("ok check note", "speed not judged");
+    node.set(0, "current_link_width", "8");
+    node.report().is("warn check").has("warning check", "8 GT/s x8 under load, 50%");
+    node.set(0, "current_link_width", "1");
+    node.set(0, "current_link_speed", "2.5 GT/s PCIe");
+    node.report().is("fail check").has("error check", "2.5 GT/s x1 under load, 2%");
+    node.set(0, "../max_link_width", "1");
+    node.set(0, "../max_link_speed", "2.5 GT/s PCIe");
+    node.report().is("pass");
+}

@@ -46,6 +46,9 @@ pub struct GpuEntry {
     pub model: Option<String>,
     /// Its PCIe link under load, such as `16 GT/s x16`.
     pub pcie: Option<String>,
+    /// The nominal peak of that link in GB/s.
+    #[serde(skip)]
+    pub pcie_gbps: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -295,6 +295,7 @@ impl<'a> CheckRun<'a> {
             uuid: short(&gpu.uuid),
             model: short(&gpu.model),
             pcie: self.evidence.pcie.get(&gpu.index).map(ToString::to_string),
+            pcie_gbps: self.evidence.pcie.get(&gpu.index).map(|link| link.gbps()),
         });
         let trials = self.evidence.trials.iter().zip(&self.judgement.expected);
         Report {
