@@ -57,7 +57,7 @@ fn a_sound_node_passes_every_part() {
 }
 
 #[test]
-fn partitions_are_listed_one_by_one_and_tested_once_a_package() {
+fn partitions_are_listed_one_by_one_and_each_is_given_work() {
     let node = Rocm::new(|root| {
         let tree = sysfs::mi300x_pair(root, 2);
         // ROCr signals by atomics only if a GPU has a link to the first NUMA node, and the stand-in
@@ -69,7 +69,7 @@ fn partitions_are_listed_one_by_one_and_tested_once_a_package() {
     });
     let Some(node) = node else { return };
     examine(&node, "").is("pass").has("ok runtime", "GPU 0-3").has("ok transfers", "on GPU 0,2");
-    assert_eq!(node.used(), [0, 2]);
+    assert_eq!(node.used(), [0, 1, 2, 3]);
 }
 
 #[test]

@@ -207,7 +207,7 @@ fn each_mig_instance_is_shown_by_its_uuid() {
     node.report()
         .is("pass")
         .has("ok variables", "GPU 0 by UUID, GPU 1 by UUID")
-        .has("ok transfers", "on GPU 0");
+        .has("ok transfers", "within each GPU: 2 verified on GPU 0-1");
 }
 
 #[test]

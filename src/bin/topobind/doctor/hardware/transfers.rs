@@ -84,7 +84,12 @@ pub type Totals = BTreeMap<Group, Total>;
 /// `narrowed` says that the visible-device variables can be relied on.
 pub(super) fn examine(node: &Node<'_>, gpus: &[GpuIndex], narrowed: bool, report: &mut Report) {
     let mut sound = packages(node.topology, gpus);
+    let later: Vec<GpuIndex> = gpus.iter().copied().filter(|gpu| !sound.contains(gpu)).collect();
     sound.retain(|gpu| alone(&mut Session::new(node, &[*gpu], narrowed), report));
+    // Partitions share their package's links, but each has processors and memory of its own.
+    for gpu in later {
+        local(&mut Session::new(node, &[gpu], narrowed), report);
+    }
     // A MIG instance has no peers.
     sound.retain(|gpu| !is_mig(node.topology.gpu(*gpu)));
     if !sound.is_empty() {
@@ -112,11 +117,17 @@ fn once() -> Options {
     Options { warmups: 0, iterations: 1, ..Options::default() }
 }
 
-/// Tells whether the GPU can copy within its own memory. If not, nothing else is tried on it.
+/// Tells whether the GPU can copy within its own memory.
+fn local(session: &mut Session<'_>, report: &mut Report) -> bool {
+    let (gpu, [_, large]) = (session.gpus[0], sizes(session.node));
+    run(session, Group::Local, kinds::local(gpu, large), once(), report)
+}
+
+/// Tells whether the GPU passed [`local`]. If not, nothing else is tried on it.
 fn alone(session: &mut Session<'_>, report: &mut Report) -> bool {
     let (topology, gpu, [small, large]) =
         (session.node.topology, session.gpus[0], sizes(session.node));
-    if !run(session, Group::Local, kinds::local(gpu, large), once(), report) {
+    if !local(session, report) {
         return false;
     }
     run(session, Group::Memories, kinds::memories(topology, gpu, small), once(), report);
