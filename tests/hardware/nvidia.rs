@@ -269,3 +269,14 @@ fn a_lone_gpus_pcie_link_is_held_against_what_both_ends_support() {
     node.set(0, "../max_link_speed", "2.5 GT/s PCIe");
     node.report().is("pass");
 }
+
+#[test]
+fn a_gpu_for_which_no_kernels_are_built_is_tried_by_its_copy_engines() {
+    let node = Nvidia::new(&["no-kernels", "no-kernels"]);
+    node.nvml.set(0, "capability", 60).set(1, "capability", 60);
+    let report = node.report();
+    report.is("untested transfers rates").has("untested transfers", "built for sm_60");
+    assert_eq!([report.counts("local"), report.counts("links")], [[2, 0], [6, 0]]);
+    node.nvml.set(1, "capability", 70);
+    node.report().is("fail transfers").has("error transfers", "GPU 1 cannot run our kernels");
+}

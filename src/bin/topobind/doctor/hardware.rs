@@ -23,6 +23,7 @@ use std::time::{Duration, Instant};
 use topobind_gpu::check::probe::Stop;
 use topobind_gpu::check::run::worker::{Launcher, Worker};
 use topobind_gpu::check::subject::Subject;
+use topobind_gpu::driver::gpu::Kernels;
 use topobind_node::deadlines::STALL;
 use topobind_node::idset::IdSet;
 use topobind_node::topology::visibility::{Assignment, Visibility};
@@ -166,6 +167,11 @@ impl Settings {
 }
 
 impl Node<'_> {
+    /// The GPU's instruction set, if no kernels are built for it.
+    fn arch_without_kernels(&self, gpu: GpuIndex) -> Option<&str> {
+        self.topology.gpu(gpu).arch.as_deref().filter(|arch| !Kernels::are_built_for(arch))
+    }
+
     /// A GPU by its address and index.
     fn name(&self, gpu: GpuIndex) -> String {
         Subject::Gpu(gpu).name(|gpu| self.topology.gpu(gpu).pci)

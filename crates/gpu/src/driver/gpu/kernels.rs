@@ -24,6 +24,8 @@ static CODE_OBJECTS: [(&str, &Aligned<[u8]>); 4] = [
     ("gfx950", &Aligned(*include_bytes!("../../../../../kernels/built/gfx950.hsaco"))),
     ("gfx908", &Aligned(*include_bytes!("../../../../../kernels/built/gfx908.hsaco"))),
 ];
+/// The driver compiles the PTX for this compute capability and all later ones.
+const PTX_CAPABILITY: u32 = 70;
 static PTX: &str = concat!(include_str!("../../../../../kernels/built/sm_70.ptx"), "\0");
 
 /// `struct work`.
@@ -75,6 +77,14 @@ pub struct Launch<'a> {
 }
 
 impl Kernels {
+    /// Whether there are kernels for an instruction set such as `sm_90` or `gfx90a:xnack-`.
+    pub fn are_built_for(arch: &str) -> bool {
+        match arch.strip_prefix("sm_").and_then(|number| number.parse::<u32>().ok()) {
+            Some(capability) => capability >= PTX_CAPABILITY,
+            None => CODE_OBJECTS.iter().any(|(name, _)| arch.split(':').next() == Some(name)),
+        }
+    }
+
     /// Loads the kernels. With no `arch` to go by, HIP is offered each object in turn.
     pub fn load(context: Context, arch: Option<&str>) -> Result<Self, Error> {
         let api = context.enter()?;

@@ -36,10 +36,10 @@ fn candidates(
     scope.candidates(&letters).collect()
 }
 
-/// A GPU's kernel copies within its own memory.
-pub(super) fn local(gpu: GpuIndex, bytes: u64) -> Rounds {
-    let device = Device::Gpu(gpu);
-    vec![vec![Transfer::copy(device.memory(), device.executor(), device.memory(), bytes)]]
+/// A GPU copies within its own memory.
+pub(super) fn local(gpu: GpuIndex, kind: ExecutorKind, bytes: u64) -> Rounds {
+    let memory = Device::Gpu(gpu).memory();
+    vec![vec![Transfer::copy(memory, Executor::new(kind, memory.index), memory, bytes)]]
 }
 
 /// Every source with every executor and every destination, on a GPU and the NUMA node nearest it.

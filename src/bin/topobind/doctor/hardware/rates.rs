@@ -54,6 +54,11 @@ fn compare(
     report: &mut Report,
 ) -> bool {
     let subject = format!("from {} to {}", from.name(), to.name());
+    if let Some(arch) = session.node.arch_without_kernels(by) {
+        let message = format!("{subject}: not compared, as no kernels are built for {arch}");
+        report.findings.untested(Topic::Rates, message, "see the findings on the transfers");
+        return false;
+    }
     let bytes = SCALE * session.node.settings.bytes;
     let mut time = |kind| {
         let executor = Executor::new(kind, by.0 as u32);

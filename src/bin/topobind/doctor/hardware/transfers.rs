@@ -52,7 +52,7 @@ struct Counts {
     verified: usize,
     unsupported: usize,
     failed: usize,
-    /// Those that did not run, since a GPU was busy or the worker broke.
+    /// Those that did not run, since a GPU was busy or has no kernels, or the worker broke.
     untested: usize,
     /// Why some are not supported.
     #[serde(skip)]
@@ -120,7 +120,15 @@ fn once() -> Options {
 /// Tells whether the GPU can copy within its own memory.
 fn local(session: &mut Session<'_>, report: &mut Report) -> bool {
     let (gpu, [_, large]) = (session.gpus[0], sizes(session.node));
-    run(session, Group::Local, kinds::local(gpu, large), once(), report)
+    let mut kind = ExecutorKind::Kernel;
+    if let Some(arch) = session.node.arch_without_kernels(gpu) {
+        let name = session.node.name(gpu);
+        let message = format!("no kernels are built for {arch}, so {name} ran none");
+        let fix = "nothing needs doing; topobind uses this GPU's copy engines";
+        report.findings.untested(Topic::Transfers, message, fix);
+        kind = ExecutorKind::Dma;
+    }
+    run(session, Group::Local, kinds::local(gpu, kind, large), once(), report)
 }
 
 /// Tells whether the GPU passed [`local`]. If not, nothing else is tried on it.
@@ -156,11 +164,20 @@ fn together(session: &mut Session<'_>, report: &mut Report) {
 fn run(
     session: &mut Session<'_>,
     group: Group,
-    rounds: Rounds,
+    mut rounds: Rounds,
     options: Options,
     report: &mut Report,
 ) -> bool {
     let (mut counts, mut problems) = (Counts::default(), Vec::new());
+    let lacks_kernel = |transfer: &mut Transfer| {
+        let gpu = transfer.executor.device().gpu();
+        transfer.executor.kind == ExecutorKind::Kernel
+            && gpu.is_some_and(|gpu| session.node.arch_without_kernels(gpu).is_some())
+    };
+    for round in &mut rounds {
+        counts.untested += round.extract_if(.., lacks_kernel).count();
+    }
+    rounds.retain(|round| !round.is_empty());
     for (at, round) in rounds.iter().enumerate() {
         match session.run(round, options) {
             Ok(measurements) => {
