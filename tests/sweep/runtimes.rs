@@ -296,3 +296,11 @@ fn a_runtime_with_no_device_or_a_damaged_one_is_untested() {
     fs::write(driver.path().join("libcuda.so.1"), "").unwrap();
     run().says("CUDA cannot be loaded");
 }
+
+#[test]
+fn a_transfer_that_the_clock_did_not_see_has_no_rate() {
+    let run = on_cuda(&[(0, "no-clock")], "-", "1 4 (G0->G0->G1)").exits(0);
+    assert_all_verified(&run, 1);
+    let row = &run.json()["transfers"][0];
+    assert!(row["gbps"].is_null() && row["ms"].is_null(), "{row}");
+}

@@ -143,7 +143,7 @@ fn noise_keeps_within_its_bounds_and_follows_the_seed() {
     assert_ne!(noisy(7), noisy(8));
     let mut shares = Vec::new();
     for (result, calm) in noisy(7).iter().zip(links(&[])) {
-        let usual = calm.outcome.timing().unwrap().median();
+        let usual = calm.outcome.timing().unwrap().median().unwrap();
         shares.extend(result.outcome.timing().unwrap().seconds.iter().map(|time| usual / time));
     }
     shares.sort_by(f64::total_cmp);

@@ -36,9 +36,9 @@ impl Outcome {
         }
     }
 
-    /// The rate in GB/s, if the transfer was verified.
+    /// The rate in GB/s, if the transfer was verified and timed.
     pub fn gbps(&self) -> Option<f64> {
-        self.timing().map(Timing::gbps)
+        self.timing().and_then(Timing::gbps)
     }
 
     /// Whether the transfer is known to have gone wrong.
@@ -50,7 +50,10 @@ impl Outcome {
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Verified(timing) => write!(f, "{:.2} GB/s", timing.gbps()),
+            Self::Verified(timing) => match timing.gbps() {
+                Some(gbps) => write!(f, "{gbps:.2} GB/s"),
+                None => f.write_str("verified, but not timed"),
+            },
             Self::Corrupt(mismatch) => write!(f, "wrong data {mismatch}"),
             Self::Failed(error) => error.fmt(f),
             Self::Hung(device) => write!(f, "no progress on {}", device.name()),
@@ -71,28 +74,39 @@ impl Timing {
     /// Stands for a time of zero or less, so that no rate is infinite. No clock resolves less.
     pub(super) const NO_TIME: f64 = 1e-9;
 
-    /// The median time, which one disturbed iteration does not move.
-    pub fn median(&self) -> f64 {
-        let mut sorted = self.seconds.clone();
+    /// The times of the iterations that the clock saw.
+    pub fn seen(&self) -> impl Iterator<Item = f64> {
+        self.seconds.iter().copied().filter(|seconds| *seconds > Self::NO_TIME)
+    }
+
+    /// The median of the times that the clock saw, which one disturbed iteration does not move.
+    pub fn median(&self) -> Option<f64> {
+        let mut sorted: Vec<f64> = self.seen().collect();
         sorted.sort_by(f64::total_cmp);
-        (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0
+        Some((sorted[sorted.len().checked_sub(1)? / 2] + sorted[sorted.len() / 2]) / 2.0)
     }
 
     /// The rate of the fastest iteration that the clock saw. A disturbance only slows a copy down.
     pub fn best_gbps(&self) -> Option<f64> {
-        let seen = self.seconds.iter().copied().filter(|seconds| *seconds > Self::NO_TIME);
-        Some(self.bytes as f64 / seen.reduce(f64::min)? / 1e9)
+        Some(self.bytes as f64 / self.seen().reduce(f64::min)? / 1e9)
     }
 
     /// The rate at the median time, in units of 10^9 bytes a second.
-    pub fn gbps(&self) -> f64 {
-        self.bytes as f64 / self.median() / 1e9
+    pub fn gbps(&self) -> Option<f64> {
+        Some(self.bytes as f64 / self.median()? / 1e9)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_iteration_that_took_no_time_counts_toward_no_rate() {
+        let rate = |seconds: &[f64]| Timing { bytes: 1 << 30, seconds: seconds.into() }.gbps();
+        assert_eq!(rate(&[Timing::NO_TIME, 0.25, Timing::NO_TIME]), Some(4.294967296));
+        assert_eq!(rate(&[Timing::NO_TIME]), None);
+    }
 
     #[test]
     fn an_iteration_that_took_no_time_is_not_the_fastest() {

@@ -173,13 +173,13 @@ impl Printer {
     }
 
     fn row<'a>(&self, round: u64, Measurement { transfer, outcome }: &'a Measurement) -> Row<'a> {
-        let each = |timing: &Timing| timing.seconds.iter().copied().map(milliseconds).collect();
+        let each = |timing: &Timing| timing.seen().map(milliseconds).collect();
         Row {
             round,
             route: Route::of(transfer),
             status: status(outcome),
             gbps: outcome.gbps().map(|gbps| (gbps * 1e6).round() / 1e6),
-            ms: outcome.timing().map(|timing| milliseconds(timing.median())),
+            ms: outcome.timing().and_then(Timing::median).map(milliseconds),
             error: outcome.is_failure().then(|| outcome.to_string()),
             mismatch: if let Outcome::Corrupt(mismatch) = outcome { Some(mismatch) } else { None },
             iterations_ms: outcome.timing().filter(|_| self.show_iterations).map(each),
@@ -210,11 +210,12 @@ impl Printer {
                 }
             }
         }
-        let timings: Option<Vec<&Timing>> =
-            results.iter().map(|result| result.outcome.timing()).collect();
+        let timings: Option<Vec<(u64, f64)>> = (results.iter())
+            .map(|result| result.outcome.timing().and_then(|it| Some((it.bytes, it.median()?))))
+            .collect();
         if let (Format::Table, Some(timings @ [_, _, ..])) = (&self.format, timings.as_deref()) {
-            let bytes: u64 = timings.iter().map(|timing| timing.bytes).sum();
-            let slowest = timings.iter().map(|timing| timing.median()).fold(0.0, f64::max);
+            let bytes: u64 = timings.iter().map(|(bytes, _)| bytes).sum();
+            let slowest = timings.iter().map(|(_, seconds)| *seconds).fold(0.0, f64::max);
             let (gbps, ms) =
                 (format!("{:.2}", bytes as f64 / slowest / 1e9), format!("{:.3}", slowest * 1e3));
             columns(

@@ -229,7 +229,8 @@ impl<F: FnMut(Activity)> Probe for Tester<F> {
         let transfers: Vec<Transfer> =
             self.ready.iter().map(|gpu| local(Device::Gpu(*gpu))).collect();
         let once = Options { warmups: 0, iterations: 1, ..Options::default() };
-        self.measure(&transfers, once, |timing| Some(timing.gbps()))
+        // Only the data matters here, so a copy that the clock did not see is as good as any.
+        self.measure(&transfers, once, |timing| Some(timing.gbps().unwrap_or(0.0)))
     }
 
     fn run(&mut self, routes: &[Route]) -> Result<Round, Stop> {
