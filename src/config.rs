@@ -12,6 +12,8 @@ use crate::gpu_bind::Request;
 const KEYS: &str = "view, env, cpus, weights, for, cores, mem, nic, default, rewrite, pmix, \
                     topology, state, program, prolog, epilog, deadline, floor, backend, faults, prometheus";
 
+/// It is known to be no slip in another key, so it must not switch draining off as a slip does.
+const RETIRED: &str = "pmix-version=";
 const LONGEST_DEADLINE: f64 = 3600.0;
 
 /// The values of `backend=`.
@@ -90,8 +92,10 @@ impl Config {
             prometheus: None,
         };
         let words = words.into_iter().filter(|word| !word.as_ref().trim().is_empty());
+        let (retired, words): (Vec<_>, Vec<_>) =
+            words.partition(|word| word.as_ref().trim().to_ascii_lowercase().starts_with(RETIRED));
         let mut problems: Vec<String> =
-            words.filter_map(|word| config.set(word.as_ref().trim()).err()).collect();
+            words.iter().filter_map(|word| config.set(word.as_ref().trim()).err()).collect();
         // With a setting missing, the check may not be the one that the site meant to drain by.
         for (key, mode) in [("prolog", &mut config.prolog), ("epilog", &mut config.epilog)] {
             if *mode == CheckMode::Drain && !problems.is_empty() {
@@ -99,6 +103,7 @@ impl Config {
                 problems.push(format!("{key}=drain only reports until that is mended"));
             }
         }
+        problems.extend(retired.first().map(|_| format!("{RETIRED} has no effect; remove it")));
         if config.program.as_os_str().is_empty() {
             config.program = installed_program(library);
         }
@@ -263,6 +268,13 @@ mod tests {
     #[test]
     fn a_line_with_a_bad_word_never_drains() {
         assert_eq!(parse("prolog=drain topolgy=mi250x").0.prolog, CheckMode::Report);
+    }
+
+    #[test]
+    fn a_retired_key_costs_a_warning_and_the_check_still_drains() {
+        let (config, problems) = parse("prolog=drain pmix-version=5.0.8");
+        assert_eq!(config.prolog, CheckMode::Drain);
+        assert_eq!(problems, ["pmix-version= has no effect; remove it"]);
     }
 
     #[test]
