@@ -65,6 +65,9 @@ pub struct Config {
     pub backend: Option<String>,
     pub faults: Option<PathBuf>,
     pub prometheus: Option<PathBuf>,
+    /// Whether a word was left out as bad. The check may then not be the one that the site meant to
+    /// drain by.
+    pub has_bad_word: bool,
 }
 
 impl Config {
@@ -90,15 +93,16 @@ impl Config {
             backend: None,
             faults: None,
             prometheus: None,
+            has_bad_word: false,
         };
         let words = words.into_iter().filter(|word| !word.as_ref().trim().is_empty());
         let (retired, words): (Vec<_>, Vec<_>) =
             words.partition(|word| word.as_ref().trim().to_ascii_lowercase().starts_with(RETIRED));
         let mut problems: Vec<String> =
             words.iter().filter_map(|word| config.set(word.as_ref().trim()).err()).collect();
-        // With a setting missing, the check may not be the one that the site meant to drain by.
+        config.has_bad_word = !problems.is_empty();
         for (key, mode) in [("prolog", &mut config.prolog), ("epilog", &mut config.epilog)] {
-            if *mode == CheckMode::Drain && !problems.is_empty() {
+            if *mode == CheckMode::Drain && config.has_bad_word {
                 *mode = CheckMode::Report;
                 problems.push(format!("{key}=drain only reports until that is mended"));
             }
@@ -261,7 +265,7 @@ mod tests {
         ] {
             let (config, problems) = parse(&format!("{word} view=all"));
             assert!(problems.len() == 1 && problems[0].contains(cause), "{problems:?}");
-            assert_eq!(config, parse("view=all").0);
+            assert_eq!(config, Config { has_bad_word: true, ..parse("view=all").0 });
         }
     }
 

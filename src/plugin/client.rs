@@ -19,7 +19,7 @@ use super::daemons;
 use super::ffi::client as host;
 use super::ffi::{Call, Context};
 use super::node::ranks::{GRID_MAP, PMI2_MAP, PMIX_MAP};
-use super::request_variable::{self, Component, Origin, RANK_ZERO};
+use super::request_variable::{self, Component, GPU_TOTAL, Origin, RANK_ZERO};
 use crate::assignment::leftovers;
 use crate::config::Config;
 use crate::gpu_bind::{Cpus, Preset, Request, View};
@@ -156,7 +156,7 @@ pub fn send(context: Context) {
     state.sent.push(Component { group: given.group, per_task: given.per_task, request, origin });
 
     if client == Client::Srun {
-        state.export();
+        state.export(&given);
     }
 }
 
@@ -264,7 +264,7 @@ impl State {
         program.is_some_and(|program| daemons::includes(&program))
     }
 
-    fn export(&self) {
+    fn export(&self, given: &Given) {
         if self.sent.iter().all(|component| component.request.is_none()) {
             host::set_var(request_variable::VARIABLE, None);
             return;
@@ -274,5 +274,7 @@ impl State {
         host::set_var(PMIX_MAP, None);
         host::set_var(PMI2_MAP, None);
         host::set_var(RANK_ZERO, None);
+        let total = given.parsed().filter(|_| self.sent.len() == 1).and_then(|it| it.get(c"gpus"));
+        host::set_var(GPU_TOTAL, total.as_deref().and_then(|typed| typed.rsplit(':').next()));
     }
 }

@@ -9,6 +9,8 @@ pub const VARIABLE: &str = "SLURM_TOPOBIND";
 /// Beside it, where a preset needs it: the address of rank 0's node. It is empty if `srun` could not
 /// tell, and has said so.
 pub(super) const RANK_ZERO: &str = "SLURM_TOPOBIND_RANK0";
+/// Slurm's `--gpus`, the only option under which the nodes may get different numbers of them.
+pub(super) const GPU_TOTAL: &str = "SLURM_TOPOBIND_GPUS";
 
 /// Slurm's limit on the components of a het job.
 const MOST_COMPONENTS: usize = 128;

@@ -31,14 +31,15 @@ fn remote_tasks_get_one_line_and_the_cure_in_it_works() {
 #[test]
 fn advice_comes_from_the_first_node_and_a_fault_from_each_node_that_has_it() {
     let cluster = mi250x().nodes(3).gres(&plain_gres(IN_ORDER)).start();
-    let speakers = |step: &str, words: &str| {
-        let run = cluster.sh(&format!("srun -Q {step}")).exits(0);
+    let speakers_in = |job: &str, step: &str, words: &str| {
+        let run = cluster.sh(&format!("{job} srun -Q {step}")).exits(0);
         assert!(plugin_lines(&run).iter().all(|line| line.contains(words)), "{}", run.stderr);
         let mut nodes: Vec<&str> =
             plugin_lines(&run).iter().map(|line| line.split(": ").nth(2).unwrap()).collect();
         nodes.sort_unstable();
         nodes.join(" ")
     };
+    let speakers = |step: &str, words: &str| speakers_in("", step, words);
     let step = "--exclusive -N3 -n12 -c16 --gpus-per-task=1 --gpu-bind=topo true";
     assert_eq!(speakers(step, "remote"), "n1");
 
@@ -47,6 +48,15 @@ fn advice_comes_from_the_first_node_and_a_fault_from_each_node_that_has_it() {
         format!("-w {node} -n1 -c64 --cpu-bind=map_cpu:0 --gpus={gpus} --gpu-bind=topo:gpus=1 true")
     };
     assert_eq!(speakers(&format!("{} : {}", part("n1", 8), part("n2", 1)), "remote"), "n2");
+
+    // Only the nodes with three tasks lack cores, and the first of them says so.
+    let uneven = "-n7 -m arbitrary -w n1,n2,n2,n2,n3,n3,n3 --gpu-bind=topo:cores=30 true";
+    assert_eq!(speakers_in("salloc -Q -N3 --exclusive --gpus-per-node=8", uneven, "cores"), "n2");
+    cluster.sh("salloc -Q --no-shell -w n2 --gpus=7").exits(0);
+    let few =
+        "-w n1,n2 --ntasks-per-node=2 --gpus=4 --gpu-bind=topo:for=torch:cpus=keep:mem=keep true";
+    let run = cluster.sh(&format!("srun -Q {few}; scancel --me")).exits(0);
+    run.says("n2: LOCAL_RANK is not every task's own device");
 
     let mut node = topobind(["topo", "--topology", "dgx-h100", "--json"]).exits(0).json();
     for adapter in node["adapters"].as_array_mut().unwrap() {

@@ -109,11 +109,14 @@ fn if_the_controller_does_not_tell_the_map_serves_or_srun_says_so_once() {
 }
 
 #[test]
-fn exec_says_when_rank_zero_is_not_on_the_first_node() {
+fn exec_gives_the_same_address_or_says_that_it_cannot() {
     let cluster = three_nodes(mi250x());
-    let exec = "topobind exec --topology mi250x --bind topo:for=torch:cpus=keep:mem=keep true";
-    let run = cluster.sh(&format!("srun -Q -n2 -m arbitrary -w n3,n1 --gpus-per-node=8 {exec}"));
-    run.exits(0).says("set MASTER_ADDR=n3");
+    let exec = "--gpus-per-node=8 topobind exec --topology mi250x \
+                --bind topo:for=torch:cpus=keep:mem=keep ./probe";
+    assert_eq!(all_meet_at_rank_zero(&cluster, &format!("srun -Q -w n2,n3 -n4 {exec}")), "n2");
+    let het = |binding| format!("srun -Q -w n3 {binding} {exec} : -w n1 {binding} {exec}");
+    cluster.sh(&het("")).exits(0).says("set MASTER_ADDR=n103");
+    assert_eq!(all_meet_at_rank_zero(&cluster, &het(TORCH)), "n3");
 }
 
 #[test]

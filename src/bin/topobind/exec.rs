@@ -4,6 +4,7 @@
 //! of them, and takes its own part.
 
 mod cpus;
+mod rendezvous;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
@@ -12,8 +13,7 @@ use std::process::Command;
 
 use cpus::Cpus;
 use topobind::assignment::{self, Assignment};
-use topobind::gpu_bind::{self, Cores, LOOPBACK, Memory, Preset, Rank, Request, Step};
-use topobind_node::slurm::hostlist;
+use topobind::gpu_bind::{self, Cores, Memory, Preset, Rank, Request, Step};
 use topobind_node::sys::placement::{self, MemoryPolicy};
 use topobind_node::sys::store::{self, Store};
 use topobind_node::topology::visibility::{Visibility, own_variable};
@@ -119,7 +119,8 @@ impl Placer<'_> {
         } else {
             (self.with_all_ranks(step, &cpus), place.local_rank as usize)
         };
-        let (address, port) = self.rendezvous();
+        let is_torch = self.request.preset == Some(Preset::Torch);
+        let (address, port) = if is_torch { rendezvous::find(place) } else { (None, None) };
         let size = place.size.or(self.request.grid().map(|grid| grid.ranks()));
         let step = step.job_tasks(size.unwrap_or(0).max(place.local_size));
         let step = step.environment(own_variable).rendezvous(address, port);
@@ -211,39 +212,6 @@ impl Placer<'_> {
                 warn_once(self.place, &text);
             }
             (0..self.place.local_size).map(Rank).collect()
-        }
-    }
-
-    /// Where rank 0 can be reached, as far as every rank of the job can know it.
-    fn rendezvous(&self) -> (Option<String>, Option<u16>) {
-        let Place { launcher, parent, local_size, size, .. } = self.place;
-        if **launcher == TORCHRUN && own_variable("MASTER_PORT").is_some() {
-            (own_variable("MASTER_ADDR"), number("MASTER_PORT").ok().map(|port| port as u16))
-        } else if **launcher == SLURM {
-            let hosts = own_variable("SLURM_STEP_NODELIST").unwrap_or_default();
-            let first = hostlist::expand(&hosts).ok().and_then(|hosts| hosts.into_iter().next());
-            let ids = number("SLURM_JOB_ID").ok().zip(number("SLURM_STEP_ID").ok());
-            let name = launcher::node_name();
-            let is_misled =
-                self.place.rank == Some(0) && first.as_ref().is_some_and(|it| *it != name);
-            if is_misled
-                && self.request.preset == Some(Preset::Torch)
-                && own_variable("MASTER_ADDR").is_none()
-            {
-                log::warn!(
-                    "{name}: rank 0 is not on the step's first node, so set MASTER_ADDR={name}"
-                );
-            }
-            let address =
-                if *size == Some(*local_size) { Some(LOOPBACK.to_owned()) } else { first };
-            (address, ids.map(|(job, step)| gpu_bind::port_of_step(job, step)))
-        } else if *size == Some(*local_size) {
-            (
-                Some(LOOPBACK.to_owned()),
-                parent.as_ref().map(|parent| gpu_bind::port_of_step(parent.pid as u32, 0)),
-            )
-        } else {
-            (None, None)
         }
     }
 

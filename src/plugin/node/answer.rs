@@ -54,6 +54,9 @@ pub struct Warning {
 pub enum Scope {
     /// What follows from the request. The first node of the het component says it.
     Step,
+    /// What a node's share of the step cannot give. A node whose share may differ from those before
+    /// it says so too.
+    Share,
     /// A fault that this node may have alone. Each node that has it says so.
     Node,
 }

@@ -91,6 +91,10 @@ fn warnings(node: &Inventory, problem: &Problem, plan: &Plan) -> Vec<Warning> {
         };
         plan.notes.iter().cloned().chain(advice).collect()
     };
-    let scope = |text| if plan.node_notes.contains(text) { Scope::Node } else { Scope::Step };
+    let scope = |text| match (plan.node_notes.contains(text), plan.notes.contains(text)) {
+        (true, _) => Scope::Node,
+        (false, true) => Scope::Share,
+        (false, false) => Scope::Step,
+    };
     texts.iter().map(|text| Warning { scope: scope(text), text: text.clone() }).collect()
 }

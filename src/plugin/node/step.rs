@@ -22,7 +22,10 @@ use crate::inventory::Inventory;
 use crate::plugin::binding::{Binding, Form};
 use crate::plugin::ffi::Call;
 use crate::plugin::request_variable::{self, Component};
-use crate::plugin::{daemons, guard, request_variable::RANK_ZERO};
+use crate::plugin::{
+    daemons, guard,
+    request_variable::{GPU_TOTAL, RANK_ZERO},
+};
 
 /// The binding that Slurm applied to a task.
 pub(crate) const APPLIED_BINDING: &str = "SLURMD_TRES_BIND";
@@ -37,6 +40,8 @@ pub(crate) struct Saved {
     pub prepared: Option<Prepared>,
     /// The address of rank 0's node, as `srun` sent it.
     pub rank_zero: Option<String>,
+    /// The GPUs of all nodes together, if the step asked for them in that way.
+    pub gpu_total: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -86,6 +91,7 @@ pub(crate) fn prepare(call: &Call) {
         call.set_var(APPLIED_BINDING, None);
     }
     let sent = call.take_var(request_variable::VARIABLE);
+    let gpu_total = call.take_var(GPU_TOTAL).and_then(|total| total.parse().ok());
     let rank_zero = call.take_var(RANK_ZERO);
     let mut components = sent.and_then(|text| request_variable::decode(&text)).unwrap_or_default();
     if let Some(own) = components.iter().find(|component| is_this_job(call, component)) {
@@ -115,7 +121,8 @@ pub(crate) fn prepare(call: &Call) {
         call.set_var("SLURM_DISTRIBUTION", None);
     }
     if asks || variables.count() > 0 || prepared.is_some() {
-        let _ = SAVED.set(Saved { variables, components, obstacle, prepared, rank_zero });
+        let _ =
+            SAVED.set(Saved { variables, components, obstacle, prepared, rank_zero, gpu_total });
     }
 }
 

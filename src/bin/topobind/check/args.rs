@@ -135,8 +135,9 @@ impl Args {
     pub fn follow_site(&mut self, node: &str) -> Result<(), Failure> {
         let (config, problems) = site::config()?;
         match problems.first() {
-            // With a setting missing, this is not the check that the site meant to drain by.
-            Some(problem) if self.drain => return Err(Failure::usage(problem)),
+            Some(problem) if self.drain && config.has_bad_word => {
+                return Err(Failure::usage(problem));
+            }
             _ => problems.iter().for_each(|problem| log::warn!("{problem}")),
         }
         self.backend = self.backend.or(config.backend.as_deref().map(str::parse).transpose()?);

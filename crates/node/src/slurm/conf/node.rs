@@ -32,6 +32,16 @@ impl<'a> NodeLine<'a> {
         self.0.iter().rev().find_map(|line| line.get(key))
     }
 
+    /// The address by which Slurm reaches a node of this line, where that is not just its name.
+    pub fn address(&self, node: &str) -> Option<String> {
+        let line = self.0.last()?;
+        let expand = |key| Lists::new().expand(line.get(key)?).ok();
+        let place = expand("NodeName")?.iter().position(|name| name == node)?;
+        // One address may serve all names, as with several slurmd on one host.
+        let addresses = expand("NodeAddr").or_else(|| expand("NodeHostname"))?;
+        addresses.get(place).or(addresses.last()).cloned()
+    }
+
     pub fn number(&self, key: &str) -> Option<u32> {
         self.get(key)?.parse().ok()
     }
