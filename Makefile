@@ -55,11 +55,12 @@ test: all
 
 test-deployment: test-releases test-packages test-guest test-frameworks
 
-# The same built library and tests each time: only the Slurm around them changes.
+# The same built library and tests each time: only the Slurm around them changes. The run of 500
+# steps repeats what other tests do once on each release, so it is left to `make test`.
 test-releases: all
 	@scripts/install-packages test chroots
 	status=0; for suite in $(SUITES); do \
-	    TOPOBIND_SUITE=$$suite $(TEST) --test slurm --test prolog || status=1; \
+	    TOPOBIND_SUITE=$$suite $(TEST) --test slurm --test prolog -- --skip five_hundred_steps || status=1; \
 	done; exit $$status
 
 test-packages: all
