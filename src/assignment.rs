@@ -4,7 +4,10 @@
 pub mod leftovers;
 
 use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketType};
 use serde::{Deserialize, Serialize};
 use topobind_node::idset::IdSet;
 use topobind_node::sys::placement::{self, MemoryPolicy};
@@ -52,6 +55,20 @@ impl Assignment {
         if let Some(Some(value)) = self.variables.get_mut("RANK") {
             *value = rank.to_string();
         }
+    }
+
+    /// For rank 0 of `for=torch`: one line if another program has the port on which it is to listen.
+    pub fn taken_port(&self) -> Option<String> {
+        let value = |name: &str| self.variables.get(name)?.as_deref();
+        let is_ours = value("TOPOBIND_ADDED")?.split(',').any(|name| name == "MASTER_PORT");
+        let port: u16 = value("MASTER_PORT").filter(|_| is_ours && value("RANK") == Some("0"))?.parse().ok()?;
+        // It binds as PyTorch will, and never listens, so no other rank can reach it.
+        let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).ok()?;
+        rustix::net::sockopt::set_socket_reuseaddr(&socket, true).ok()?;
+        let bound = rustix::net::bind(&socket, &SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port));
+        (bound == Err(Errno::ADDRINUSE)).then(|| {
+            format!("port {port} is taken, so the ranks cannot meet; set MASTER_PORT to a free one")
+        })
     }
 
     /// Sets this process's CPUs and memory policy, and hands each variable to `set`. If the kernel

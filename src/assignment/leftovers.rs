@@ -27,7 +27,7 @@ pub(super) fn of_placement(var: &dyn Fn(&str) -> Option<String>) -> Vec<&'static
 
 /// Whether an environment comes from a placed task.
 pub fn are_in(var: &dyn Fn(&str) -> Option<String>) -> bool {
-    var(GPUS).is_some()
+    var(GPUS).or_else(|| var("TOPOBIND_ADDED")).is_some()
 }
 
 /// Whether an assignment may set or unset a variable.

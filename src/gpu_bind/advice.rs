@@ -3,9 +3,9 @@
 use topobind_node::idset::IdSet;
 use topobind_node::topology::{GpuIndex, Topology};
 
-use super::TaskPlan;
 use super::environment::list;
 use super::locality::Locality;
+use super::{Preset, Request, TaskPlan};
 
 /// The NUMA nodes that hold some CPUs, rising.
 #[doc(hidden)]
@@ -57,4 +57,33 @@ pub(super) fn after_dealing(
         cores => format!("cores={cores} would fit beside the GPUs; for more, {whole}"),
     };
     Some(format!("{}: {cure}", states.join(", and ")))
+}
+
+/// One line if a preset leaves some of the step's GPUs without a task.
+pub(super) fn idle_gpus(request: &Request, held: usize, taken: usize) -> Option<String> {
+    (request.resolved.preset_limits_gpus && taken < held).then(|| {
+        format!(
+            "for=torch gives each task one GPU, so {} of the step's {held} on this node are idle; use \
+             --ntasks-per-node={held}, or no preset for a program that starts its own workers",
+            held - taken
+        )
+    })
+}
+
+/// One line if a framework's tasks have one core each, which is Slurm's default and starves their
+/// data loaders, although the node has more for their GPUs.
+pub(super) fn single_cores(node: &Topology, request: &Request, tasks: &[TaskPlan]) -> Option<String> {
+    let is_framework = matches!(request.preset, Some(Preset::Torch | Preset::Jax));
+    let is_open = request.resolved.keeps_count && request.resolved.cpus_per_task.is_none();
+    let threads = node.cores().first().map_or(1, IdSet::len);
+    let is_starved = tasks.iter().all(|task| (1..=threads).contains(&task.cpus.len()));
+    let all: usize = node.numa().iter().map(|numa| numa.cpus.len()).sum();
+    let share = all * tasks.first()?.gpus.len() / node.gpus().len().max(tasks.len());
+    (is_framework && is_open && request.moves_cpus() && is_starved && share > threads).then(|| {
+        format!(
+            "each task has only one core; ask for more with -c, such as -c{}, or run srun inside \
+             sbatch or salloc with --exclusive",
+            share / threads
+        )
+    })
 }

@@ -19,16 +19,19 @@ use topobind_node::topology::{GpuIndex, Topology};
 use super::locality::Localities;
 use super::problem::Cost;
 use super::split::even_shares;
-use super::{Cores, Step};
+use super::{Cores, Request, Step};
 
 /// The tasks' new CPUs.
 pub(super) struct Masks {
     pub cpus: Vec<IdSet>,
     /// Whether no other masks are better.
     pub optimal: bool,
-    /// By which to compare the masks for two choices of GPUs, less being better: the spread, how
-    /// many cores the tasks lack of their shares, and the distance.
-    pub score: (usize, usize, usize, Cost),
+    /// By these the masks for two choices of GPUs are compared, less being better: the NUMA nodes
+    /// of the widest task, the tasks that span nodes, and those that are remote from a GPU.
+    pub flaws: (usize, usize, usize),
+    /// Then, after the links between the ranks, by the cores that the tasks lack of their shares and
+    /// by the distance.
+    pub shortcomings: (usize, Cost),
     /// Whether other GPUs might let the tasks have more cores or nearer ones.
     pub cramped: bool,
 }
@@ -43,6 +46,8 @@ pub(super) struct Shares<'a> {
     quotas: Vec<(usize, usize)>,
     /// Whether a task gets less than its quota where its GPUs' NUMA nodes hold less.
     auto: bool,
+    /// But it gets no fewer units than this.
+    least: usize,
     /// Whether the tasks came with disjoint masks of just these quotas. GPUs that are chosen for
     /// those masks make sure that the new ones are no worse.
     pub came_divided: bool,
@@ -61,11 +66,12 @@ impl<'a> Shares<'a> {
         topology: &'a Topology,
         localities: &'a Localities,
         step: &'a Step,
-        cores: Option<Cores>,
+        request: &Request,
     ) -> Result<Self, String> {
         if !localities.any_known() {
             return Err("the topology does not say which CPUs are near the GPUs".to_owned());
         }
+        let (cores, least_cpus) = due(step, request);
         let cpus = if cores.is_some() { step.pool() } else { step.cpus_of_tasks() };
         let mut units = Units::cores(&cpus, topology.cores());
         // Under `cpus=near`, a task whose CPUs are unknown stays so.
@@ -89,7 +95,14 @@ impl<'a> Shares<'a> {
         let disjoint = counts.iter().sum::<usize>() == held.len();
         let whole_cores = units.len();
         let (even, mut shortfall) = (units.len() / tasks.len(), None);
+        let least = least_cpus.div_ceil(units.width().unwrap_or(1));
         let quotas = match (cores, units.width()) {
+            (Some(Cores::Each(each)), _) if each < least.min(even) => {
+                shortfall = Some(format!(
+                    "-c asks for {least_cpus} CPUs a task, so cores={each} is left out; give only one of them"
+                ));
+                vec![least.min(even); tasks.len()]
+            }
             (Some(Cores::Each(each)), _) if (1..=even).contains(&each) => vec![each; tasks.len()],
             (Some(Cores::Each(each)), _) => {
                 shortfall = Some(format!(
@@ -119,6 +132,7 @@ impl<'a> Shares<'a> {
             pool: Pool::new(topology, localities, &cpus, units),
             quotas: tasks.into_iter().zip(quotas).collect(),
             auto: cores == Some(Cores::Auto),
+            least,
             came_divided: disjoint && as_before,
             has_no_spare: held == cpus,
             shortfall,
@@ -169,15 +183,12 @@ impl<'a> Shares<'a> {
         let is_remote = |(gpus, cpus): (&&[usize], &IdSet)| {
             gpus.iter().any(|gpu| self.localities.of(*gpu).is_remote(cpus))
         };
+        let remote = gpus.iter().zip(&cpus).filter(|task| is_remote(*task)).count();
         Some(Masks {
             optimal,
-            score: (
-                allocation.spread.widest,
-                allocation.spread.spanning,
-                lacking,
-                allocation.distance,
-            ),
-            cramped: lacking > 0 || gpus.iter().zip(&cpus).any(is_remote),
+            flaws: (allocation.spread.widest, allocation.spread.spanning, remote),
+            shortcomings: (lacking, allocation.distance),
+            cramped: lacking > 0 || remote > 0,
             cpus,
         })
     }
@@ -197,7 +208,7 @@ impl<'a> Shares<'a> {
             Some(share) if 2 * share.in_pool < share.in_machine.min(even) => share.in_machine,
             Some(share) => share.in_pool.max(1),
         };
-        self.near_shares(gpus).iter().map(limit).collect()
+        self.near_shares(gpus).iter().map(|home| limit(home).max(self.least)).collect()
     }
 
     /// What each task's GPUs' NUMA nodes hold for it, if they are known. A node is divided among
@@ -273,6 +284,24 @@ impl<'a> Shares<'a> {
         } else {
             0
         }
+    }
+}
+
+/// The key `cores` that is to be followed, and the fewest CPUs that a task may get under it. Where
+/// only the place of the cores is left open, there is no key, as under `cpus=near`.
+fn due(step: &Step, request: &Request) -> (Option<Cores>, usize) {
+    let asked = request.resolved.cpus_per_task;
+    if request.cores != Some(Cores::Auto) || !request.resolved.keeps_count {
+        return (request.cores, asked.unwrap_or(0));
+    }
+    let counts = || step.tasks.iter().map(|(_, cpus)| cpus.len());
+    let held = step.cpus_of_tasks();
+    let is_divided = counts().sum::<usize>() == held.len();
+    let own = counts().min().filter(|_| is_divided).unwrap_or(0);
+    if own >= asked.unwrap_or(1) && (asked.is_some() || held == step.pool()) {
+        (None, 0)
+    } else {
+        (request.cores, own.max(asked.unwrap_or(0)))
     }
 }
 

@@ -38,7 +38,9 @@ impl<'a> Environment<'a> {
             Env::Hip => Some(vendor::HIP),
             Env::Cuda => Some(vendor::CUDA),
         };
-        let common = (request.view == Some(View::All)).then(|| {
+        // A process uses only the first MIG instance in its list, so each must have its own.
+        let has_mig = gpus.iter().any(|(gpu, _)| visibility::is_mig(gpu));
+        let common = (request.view == Some(View::All) && !has_mig).then(|| {
             let mut order = groups.concat();
             let unused: Vec<usize> = (0..gpus.len()).filter(|gpu| !order.contains(gpu)).collect();
             order.extend(unused);

@@ -162,7 +162,7 @@ fn build(
     let solve = |step: &Step| solver(step, &localities, &gpus, &sizes);
     let mut shares = None;
     if request.moves_cpus() {
-        match Shares::new(topology, &localities, step, request.cores) {
+        match Shares::new(topology, &localities, step, request) {
             Ok(possible) => shares = Some(possible),
             Err(cause) => {
                 let is_nodes = !localities.any_known();
@@ -172,7 +172,8 @@ fn build(
     }
     let (solution, masks) = match &shares {
         Some(shares) => {
-            with_cores(step, shares, &solve, !taken.is_multiple_of(gpus.len()) || sizes[0] > 1)
+            let has_choice = !taken.is_multiple_of(gpus.len()) || sizes[0] > 1;
+            with_cores(step, shares, &solve, has_choice, &|own| ring_cost(topology, step, own))
         }
         None => (solve(step), None),
     };
@@ -209,6 +210,9 @@ fn build(
         plan.advice = advice::after_dealing(topology, &plan.tasks, || shares.near_cores(&own));
         plan.notes.extend(shares.shortfall);
     }
+    plan.notes.extend(request.resolved.overruled.iter().cloned());
+    plan.notes.extend(advice::idle_gpus(request, gpus.len(), taken));
+    plan.notes.extend(advice::single_cores(topology, request, &plan.tasks));
     plan.add_memory(topology, request.mem.unwrap_or_default());
     plan.add_variables(topology, request, step);
     Ok(plan)
@@ -221,13 +225,17 @@ fn with_cores(
     shares: &Shares<'_>,
     solve: &dyn Fn(&Step) -> Solution,
     has_choice: bool,
+    ring_cost: &dyn Fn(&[&[usize]]) -> u64,
 ) -> (Solution, Option<Masks>) {
     let attempt = |step: &Step| {
         let solution = solve(step);
         let masks = shares.allocate(&solution.by_task(step.tasks.len()));
         (solution, masks)
     };
-    let score = |(_, masks): &(Solution, Option<Masks>)| masks.as_ref().map(|masks| masks.score);
+    let score = |(solution, masks): &(Solution, Option<Masks>)| {
+        let ring = ring_cost(&solution.by_task(step.tasks.len()));
+        masks.as_ref().map(|masks| (masks.flaws, ring, masks.shortcomings))
+    };
     let better = |a, b| if score(&b).is_some() && score(&b) < score(&a) { b } else { a };
     if shares.came_divided && shares.has_no_spare {
         return attempt(step);
@@ -237,11 +245,23 @@ fn with_cores(
         best = better(best, attempt(step));
     }
     // GPUs that are chosen for the pool as a whole may crowd into one NUMA node. Those that are
-    // chosen for even blocks of it spread out as the CPUs do, at some cost to the ring of ranks.
+    // chosen for even blocks of it spread out as the CPUs do, and win if the ranks are as well linked.
     if has_choice && best.1.as_ref().is_none_or(|masks| masks.cramped) {
         best = better(best, attempt(&step.with_masks(shares.blocks())));
     }
     best
+}
+
+/// The cost of the best pair between each two ranks that follow one another.
+fn ring_cost(topology: &Topology, step: &Step, own: &[&[usize]]) -> u64 {
+    let cost = |a: usize, b: usize| match a == b {
+        true => 0,
+        false => (1e6 / topology.link(step.gpus[a].0, step.gpus[b].0).gbps).min(1e9) as u64,
+    };
+    let best_pair = |(x, y): (usize, usize)| {
+        own[x].iter().flat_map(|a| own[y].iter().map(|b| cost(*a, *b))).min().unwrap_or(0)
+    };
+    step.neighbours().map(best_pair).sum()
 }
 
 impl Plan {

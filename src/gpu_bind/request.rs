@@ -12,6 +12,7 @@ use nom::sequence::preceded;
 use topobind_node::syntax::quoted;
 
 use super::keys::{Choice, Cores, Cpus, Env, Memory, Nic, Preset, View, Weights};
+use super::precedence::Resolved;
 use crate::pmix_map::grid::{Grid, Shape};
 
 const KEYS: &str = "gpus, view, env, cpus, weights, verbose, for, cores, mem, nic, grid, traffic";
@@ -59,6 +60,7 @@ pub struct Request {
     pub weights: Option<Weights>,
     /// Whether each task reports its binding.
     pub verbose: bool,
+    pub(super) resolved: Resolved,
 }
 
 /// A request that cannot be read. It displays as one line that lists what is legal.
@@ -141,6 +143,7 @@ impl Request {
             traffic: self.traffic.or(other.traffic),
             weights: self.weights.or(other.weights),
             verbose: self.verbose || other.verbose,
+            resolved: self.resolved.clone(),
         }
     }
 

@@ -22,7 +22,7 @@ use super::node::ranks::{GRID_MAP, PMI2_MAP, PMIX_MAP};
 use super::request_variable::{self, Component, GPU_TOTAL, Origin, RANK_ZERO};
 use crate::assignment::leftovers;
 use crate::config::Config;
-use crate::gpu_bind::{Cpus, Preset, Request, View};
+use crate::gpu_bind::{Preset, Request, View};
 use crate::pmix_map::grid::Grid;
 
 /// Where Slurm keeps `--gpu-topo` for the commands inside an allocation.
@@ -52,6 +52,8 @@ struct State {
     sent: Vec<Component>,
     /// Whether some component's tasks must be told where rank 0 runs.
     needs_rank_zero: bool,
+    /// The user's own `MASTER_ADDR`, of each component that has one and needs it.
+    given_addresses: Vec<String>,
     /// The step's grid, and why Slurm's layout stays although another may be better.
     grid: Option<(Grid, Option<String>)>,
 }
@@ -153,7 +155,8 @@ pub fn send(context: Context) {
         state.note_need_for_rank_zero(request.as_ref(), &given);
     }
     let origin = origin.unwrap_or_default();
-    state.sent.push(Component { group: given.group, per_task: given.per_task, request, origin });
+    let (group, per_task, cpu_bind) = (given.group, given.per_task, given.has_cpu_bind());
+    state.sent.push(Component { group, per_task, request, origin, cpu_bind });
 
     if client == Client::Srun {
         state.export(&given);
@@ -172,8 +175,12 @@ pub fn launch(call: &Call) {
             log::warn!("the grid orders the ranks within nodes, but not across them: {cause}");
         }
     }
-    if state.needs_rank_zero && (nodes != Some(1) || state.sent.len() > 1) {
-        rank_zero::send(call, &state.sent);
+    if nodes != Some(1) || state.sent.len() > 1 {
+        if state.needs_rank_zero {
+            rank_zero::send(call, &state.sent);
+        } else if let Some(address) = state.given_addresses.first() {
+            rank_zero::check(call, &state.sent, address);
+        }
     }
 }
 
@@ -219,9 +226,6 @@ impl State {
         }
         request.gpus = given.implied;
         request.view = Some(if given.implied.is_some() { View::Own } else { View::All });
-        if given.has_cpu_bind() {
-            (request.cpus, request.cores) = (Some(Cpus::Keep), None);
-        }
         Some(request)
     }
 
@@ -246,11 +250,11 @@ impl State {
 
     fn note_need_for_rank_zero(&mut self, request: Option<&Request>, given: &Given) {
         let preset = request.and_then(|request| request.or(&self.site_keys).preset);
-        if preset != Some(Preset::Torch)
-            || self.runs_daemon()
-            || rank_zero::is_given(given.parsed())
-        {
+        if preset != Some(Preset::Torch) || self.runs_daemon() {
             return;
+        }
+        if let Some(address) = rank_zero::given(given.parsed()) {
+            return self.given_addresses.push(address);
         }
         self.needs_rank_zero = true;
         let is_het = host::arguments().iter().any(|word| word == ":");

@@ -2,11 +2,13 @@
 
 mod advice;
 pub mod answer;
+mod fallback;
 mod locality;
 mod placement;
 mod planner;
 mod pool;
 pub mod ranks;
+mod settings;
 mod shared_file;
 pub mod snapshot;
 pub(super) mod step;

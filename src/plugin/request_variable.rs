@@ -37,9 +37,11 @@ pub struct Component {
     /// `None` if it does not ask for `topo`.
     pub request: Option<Request>,
     pub origin: Origin,
+    /// Whether the user has bound the CPUs with `--cpu-bind`.
+    pub cpu_bind: bool,
 }
 
-/// `GROUP/PER_TASK/REQUEST[/ORIGIN]` for each component, joined by `;`.
+/// `GROUP/PER_TASK/REQUEST[/ORIGIN][/cpu-bind]` for each component, joined by `;`.
 pub fn encode(components: &[Component]) -> String {
     let one = |component: &Component| {
         let request = component.request.as_ref().map(Request::to_string).unwrap_or_default();
@@ -48,7 +50,9 @@ pub fn encode(components: &[Component]) -> String {
             Origin::Variable => "/variable",
             Origin::Default => "/default",
         };
-        format!("{}/{}/{request}{origin}", component.group, component.per_task.unwrap_or(0))
+        let cpu_bind = if component.cpu_bind { "/cpu-bind" } else { "" };
+        let per_task = component.per_task.unwrap_or(0);
+        format!("{}/{per_task}/{request}{origin}{cpu_bind}", component.group)
     };
     components.iter().map(one).collect::<Vec<_>>().join(";")
 }
@@ -63,12 +67,13 @@ pub fn decode(text: &str) -> Option<Vec<Component>> {
             "" => None,
             request => Some(request.parse().ok()?),
         };
+        let cpu_bind = fields.clone().any(|field| field == "cpu-bind");
         let origin = match fields.next() {
             Some("variable") => Origin::Variable,
             Some("default") => Origin::Default,
             _ => Origin::Option,
         };
-        Some(Component { group, per_task, request, origin })
+        Some(Component { group, per_task, request, origin, cpu_bind })
     };
     let mut components: Vec<Component> =
         text.split(';').take(MOST_COMPONENTS).map(one).collect::<Option<_>>()?;
@@ -84,7 +89,7 @@ mod tests {
     #[test]
     fn the_text_is_the_same_for_every_release_of_the_plugin() {
         let request = Some("verbose,topo:view=all".parse().unwrap());
-        let asked = Component { group: 2, per_task: Some(4), request, origin: Origin::Option };
+        let asked = Component { group: 2, per_task: Some(4), request, ..Component::default() };
         let default = Component { group: 3, origin: Origin::Default, ..asked.clone() };
         let components = [Component::default(), asked, default];
         let text = "0/0/;2/4/verbose,topo:view=all;3/4/verbose,topo:view=all/default";

@@ -4,7 +4,7 @@ use crate::cluster::{Cluster, Setup, Task, plugin_line, plugin_lines};
 use crate::common::compile;
 use crate::mi250x;
 
-const TORCH: &str = "--gpus-per-node=8 --gpu-bind=topo:for=torch:cpus=keep:mem=keep";
+const TORCH: &str = "--gpus-per-node=8 --gpu-bind=topo:for=torch:gpus=1:cpus=keep:mem=keep";
 
 /// Three nodes whose addresses are not their names: `n1` is reached as `n101`, and so on.
 fn three_nodes(setup: Setup) -> Cluster {
@@ -45,7 +45,7 @@ fn all_nodes_agree_under_every_distribution() {
     assert_eq!(all_meet_at_rank_zero(&cluster, &part), "n2");
 
     cluster.set_plugstack(&plugin_line("topology=mi250x for=torch cpus=keep mem=keep"));
-    all_meet_at_rank_zero(&cluster, "srun -Q -N3 --gpus-per-node=8 --gpu-bind=topo ./probe");
+    all_meet_at_rank_zero(&cluster, "srun -Q -N3 --gpus-per-node=1 --gpu-bind=topo ./probe");
 }
 
 #[test]
@@ -112,11 +112,45 @@ fn if_the_controller_does_not_tell_the_map_serves_or_srun_says_so_once() {
 fn exec_gives_the_same_address_or_says_that_it_cannot() {
     let cluster = three_nodes(mi250x());
     let exec = "--gpus-per-node=8 topobind exec --topology mi250x \
-                --bind topo:for=torch:cpus=keep:mem=keep ./probe";
+                --bind topo:for=torch:gpus=1:cpus=keep:mem=keep ./probe";
     assert_eq!(all_meet_at_rank_zero(&cluster, &format!("srun -Q -w n2,n3 -n4 {exec}")), "n2");
     let het = |binding| format!("srun -Q -w n3 {binding} {exec} : -w n1 {binding} {exec}");
     cluster.sh(&het("")).exits(0).says("set MASTER_ADDR=n103");
     assert_eq!(all_meet_at_rank_zero(&cluster, &het(TORCH)), "n3");
+}
+
+#[test]
+fn an_address_of_the_users_that_cannot_be_rank_zeros_gets_one_warning() {
+    let cluster = three_nodes(mi250x());
+    for (given, warning) in [
+        ("n1", Some("MASTER_ADDR=n1 is another node: rank 0 runs on n2")),
+        ("localhost", Some("cannot serve several nodes")),
+        ("n2", None),
+        ("n102", None),
+        ("n2-fast", None),
+    ] {
+        let run = cluster.sh(&format!("MASTER_ADDR={given} srun -Q -w n2,n3 {TORCH} ./probe")).exits(0);
+        let lines = plugin_lines(&run);
+        assert_eq!(lines.len(), usize::from(warning.is_some()), "{given}: {lines:?}");
+        assert!(warning.is_none_or(|words| lines[0].contains(words)), "{lines:?}");
+        assert!(Task::all(&run).iter().all(|task| task.var("MASTER_ADDR") == Some(given)));
+    }
+}
+
+#[test]
+fn the_port_is_one_that_slurm_has_reserved_and_rank_zero_says_if_it_is_taken() {
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port().to_string();
+    let cluster = three_nodes(mi250x().conf(&format!("MpiParams=ports={port}-{port}")));
+    let step = || {
+        cluster.await_idle();
+        cluster.sh(&format!("srun -Q -N2 -n4 --resv-ports=1 {TORCH} ./probe")).exits(0)
+    };
+    let run = step();
+    assert_eq!(crate::column(&Task::all(&run), "MASTER_PORT"), [port.as_str(); 4].join(" "));
+    assert!(matches!(plugin_lines(&run)[..], [line] if line.contains("is taken")), "{run:?}");
+    drop(taken);
+    assert_eq!(plugin_lines(&step()), [""; 0]);
 }
 
 #[test]

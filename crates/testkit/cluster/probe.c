@@ -1,5 +1,6 @@
 /* A task that prints what it was given, on one line of tab-separated NAME=VALUE fields:
- * its CPUs, the GPU device files that its cgroup lets it open, and the variables about GPUs. */
+ * its CPUs, the GPU device files that its cgroup lets it open, the mode of its memory policy, and the
+ * variables about GPUs. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -7,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { LONGEST = 4096 };
@@ -15,6 +17,7 @@ static const char *const SHOWN[] = {
 	"SLURM_PROCID=", "SLURM_LOCALID=", "SLURM_NODEID=", "SLURMD_NODENAME=", "SLURM_STEP_GPUS=",
 	"SLURM_GPUS_ON_NODE=", "SLURM_CPU_BIND_LIST=", "TOPOBIND_", "ROCR_", "HIP_", "CUDA_",
 	"GPU_DEVICE_ORDINAL=", "OTHER_PLUGIN=", "RANK=", "WORLD_SIZE=", "MASTER_", "UCX_NET_DEVICES=",
+	"LOCAL_RANK=", "JAX_",
 };
 
 int main(void)
@@ -39,6 +42,10 @@ int main(void)
 		if (access("/dev/dri/simulated", F_OK) == 0 && (open(path, O_RDWR) >= 0 || errno == ENXIO))
 			printf("%d,", gpu);
 	}
+
+	int mode = -1;
+	syscall(SYS_get_mempolicy, &mode, NULL, 0, NULL, 0);
+	printf("\tmemory=%d", mode);
 
 	for (char **entry = environ; *entry; entry++)
 		for (size_t i = 0; i < sizeof SHOWN / sizeof *SHOWN; i++)

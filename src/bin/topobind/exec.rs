@@ -13,7 +13,7 @@ use std::process::Command;
 
 use cpus::Cpus;
 use topobind::assignment::{self, Assignment};
-use topobind::gpu_bind::{self, Cores, Memory, Preset, Rank, Request, Step};
+use topobind::gpu_bind::{self, Cores, LauncherOptions, Preset, Rank, Request, Step};
 use topobind_node::sys::placement::{self, MemoryPolicy};
 use topobind_node::sys::store::{self, Store};
 use topobind_node::topology::visibility::{Visibility, own_variable};
@@ -41,8 +41,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Exit, Failure> {
-    let request = request(&args.bind)?;
+    let asked: Request = args.bind.parse()?;
     let place = Place::find()?.ok_or_else(Place::missing)?;
+    let request = resolve(&asked, &place);
     if args.node.sources().iter().any(|source| source.as_os_str() == "-") {
         return Err(Failure::usage(
             "--topology cannot read standard input, which is the program's",
@@ -70,17 +71,22 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
     })
 }
 
-fn request(text: &str) -> Result<Request, Failure> {
-    let mut request: Request = text.parse()?;
-    // A policy that the process came with is the user's, as from --mem-bind, and wins over a preset.
+/// The request that holds, with `cores=auto` where it says nothing of the CPUs.
+fn resolve(asked: &Request, place: &Place) -> Request {
+    let of_slurm = |name| own_variable(name).filter(|_| *place.launcher == SLURM);
+    // A policy that the process came with is the user's, as from numactl.
     let has_policy = placement::memory_policy().is_ok_and(|policy| policy != MemoryPolicy::Default);
     let is_users = has_policy && !assignment::leftovers::are_in(&own_variable);
-    if request.mem.is_none() && (is_users || own_variable("SLURM_MEM_BIND_TYPE").is_some()) {
-        request.mem = Some(Memory::Keep);
-    }
+    let options = LauncherOptions {
+        cpus_per_task: of_slurm("SLURM_CPUS_PER_TASK").and_then(|count| count.parse().ok()),
+        // Slurm reports its own automatic binding as masks too, so only a map is surely the user's.
+        cpu_bind: of_slurm("SLURM_CPU_BIND_TYPE").is_some_and(|kind| kind.contains("map_")),
+        mem_bind: of_slurm("SLURM_MEM_BIND_TYPE").is_some() || is_users && asked.mem.is_none(),
+        ..LauncherOptions::default()
+    };
     let mut defaults = Request::default();
     defaults.cores = Some(Cores::Auto);
-    Ok(request.or(&defaults))
+    asked.resolve(false, &defaults, options)
 }
 
 /// Warns once for the node: what one rank finds, all of them find.
@@ -143,6 +149,9 @@ impl Placer<'_> {
         // Each rank has other CPUs and NUMA nodes, so one cannot speak for all.
         if let Err(refusal) = applied {
             log::warn!("{}: rank {rank} {refusal}", launcher::node_name());
+        }
+        if *place.launcher != TORCHRUN && let Some(text) = assignment.taken_port() {
+            log::warn!("{}: {text}", launcher::node_name());
         }
         if self.request.verbose {
             log::info!("{}: rank {rank}: {}", launcher::node_name(), plan.tasks[own].summary());

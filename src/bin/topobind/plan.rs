@@ -142,7 +142,7 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
 
 impl Args {
     fn setting(&self) -> Result<Setting, Failure> {
-        let request = self.bind.parse()?;
+        let asked: Request = self.bind.parse()?;
         if self.map.as_deref() == Some("-")
             && self.node.sources().iter().any(|it| it.as_os_str() == "-")
         {
@@ -166,6 +166,7 @@ impl Args {
             masks::check_pool(&node, cpus)?;
             step = step.cpus(cpus.clone());
         }
+        let request = asked.resolve(false, &Request::default(), self.masks.options());
         Ok(Setting { node, request, step, cpus: self.cpus.clone(), simulated })
     }
 

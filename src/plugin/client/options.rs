@@ -130,8 +130,15 @@ impl Given {
         self.parsed.as_ref().is_some_and(|parsed| !parsed.is_set(c"accel-bind"))
     }
 
+    /// Whether the user has said which CPUs the tasks get. The masks that Slurm has exported to an
+    /// outer task are not the user's word, nor is a mere `verbose`.
     pub(super) fn has_cpu_bind(&self) -> bool {
-        self.parsed.as_ref().is_some_and(|parsed| parsed.is_set(c"cpu-bind"))
+        let parsed = self.parsed.as_ref().filter(|parsed| parsed.is_set(c"cpu-bind"));
+        let Some(value) = parsed.and_then(|parsed| parsed.get(c"cpu-bind")) else { return false };
+        let is_inherited = own_variable("SLURM_CPU_BIND_TYPE").is_some()
+            && own_variable("SLURM_CPU_BIND").as_ref() == Some(&value);
+        let is_verbosity = |word: &str| ["v", "verbose", "q", "quiet"].contains(&word);
+        !is_inherited && !value.to_ascii_lowercase().split(',').all(is_verbosity)
     }
 
     /// Keeps Slurm out of the way of `topo`. Under a binding that it only implied, a device cgroup
@@ -139,10 +146,10 @@ impl Given {
     pub(super) fn make_way(&self) {
         let Some(parsed) = &self.parsed else { return };
         let has_shards = match parsed.get(c"gres") {
-            Some(gres) => gres.contains("shard"),
-            None => own_variable("SLURM_SHARDS_ON_NODE").is_some(),
+            Some(gres) => gres.contains("shard") || gres.contains("mps"),
+            None => own_variable("SLURM_SHARDS_ON_NODE").is_some() || is_in_mps_job(),
         };
-        // Under `none`, 22.05 crashes tasks that hold shards. Later releases have `--tres-bind`,
+        // Under `none`, 22.05 crashes tasks that hold shards or MPS. Later releases have `--tres-bind`,
         // which a reset would take the shards' own binding from.
         if has_shards && parsed.get(c"tres-bind").is_none() {
             parsed.reset(c"gpu-bind");
@@ -155,6 +162,13 @@ impl Given {
             None => parsed.set(c"gpu-bind", LIFTED),
         };
     }
+}
+
+/// Slurm gives a job that holds MPS this variable, and no count of GPUs.
+fn is_in_mps_job() -> bool {
+    own_variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").is_some()
+        && own_variable("SLURM_JOB_ID").is_some()
+        && own_variable("SLURM_GPUS_ON_NODE").is_none()
 }
 
 /// Where a release has both options, it folds the GPU one into the TRES one.

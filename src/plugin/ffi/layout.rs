@@ -43,13 +43,19 @@ fn leading_words(release: Release) -> usize {
     }
 }
 
-/// The address by which Slurm reaches the node of a step's task 0. `component` is for a het step
+pub(crate) struct Node {
+    pub name: String,
+    /// That by which Slurm reaches it.
+    pub address: String,
+}
+
+/// The node of a step's task 0. `component` is for a het step
 /// within one job. It blocks for as long as the controller takes.
-pub(crate) fn rank_zero_address(
+pub(crate) fn rank_zero(
     job: u32,
     step: u32,
     component: Option<u32>,
-) -> Result<String, String> {
+) -> Result<Node, String> {
     type Get = unsafe extern "C" fn(*const c_void) -> *const usize;
     let release = super::release().ok_or("this release of Slurm is unknown")?;
     // SAFETY: it takes a pointer to a step's id and returns one to a layout, in every release.
@@ -75,11 +81,12 @@ pub(crate) fn rank_zero_address(
     };
     let nodes = hostlist::expand(&nodes.unwrap_or_default()).unwrap_or_default();
     let node = first.and_then(|first| nodes.get(first)).ok_or("the step's layout has no rank 0")?;
-    Ok(address(node, release).unwrap_or_else(|| node.clone()))
+    Ok(Node { name: node.clone(), address: address(node).unwrap_or_else(|| node.clone()) })
 }
 
 /// A node's `NodeAddr`, if slurm.conf gives it. The symbols are exported, but are no public interface.
-fn address(node: &str, release: Release) -> Option<String> {
+pub(crate) fn address(node: &str) -> Option<String> {
+    let release = super::release()?;
     // SAFETY: the address of a global pointer, which is set before a step is made.
     let is_remote =
         unsafe { !host_symbol::<*const *const c_void>(c"working_cluster_rec")?.read().is_null() };

@@ -14,16 +14,13 @@ use super::locality::{self, Placed};
 use super::planner::{self, Problem};
 use super::pool;
 use super::ranks::{self, LocalRanks};
+use super::settings::Settings;
 use super::step::{Prepared, Saved};
 use crate::config::PmixMode;
-use crate::gpu_bind::{self, Memory, Preset, Rank, Request, Step, View};
-use crate::plugin::ffi::{self, Call};
+use crate::gpu_bind::{Rank, Step};
+use crate::plugin::ffi::Call;
 use crate::plugin::guard;
 use crate::plugin::request_variable::{Component, Origin};
-use topobind_node::slurm::release::Release;
-
-/// Up to this release Slurm drops any binding on a node with one task.
-const LAST_TO_DROP_BINDING: Release = Release { year: 25, month: 5 };
 
 struct Node<'a> {
     call: &'a Call,
@@ -94,12 +91,11 @@ impl Node<'_> {
 
     /// What the planner is to solve for a component, or the answer if it needs no plan.
     fn problem(&self, component: &Component) -> Result<Problem, Answer> {
-        let (Some(request), None) = (&component.request, &self.saved.obstacle) else {
+        let (Some(request), None) = (self.settings().request(component), &self.saved.obstacle) else {
             return Err(Answer::NotApplicable);
         };
         let is_default = component.origin == Origin::Default;
         let gpus = self.gpus(is_default)?;
-        let request = self.complete(component, request, gpus.len());
         let pool = request.cores.and_then(|_| self.pool());
         let holdings = Holdings {
             tasks: self.masks.len(),
@@ -110,13 +106,9 @@ impl Node<'_> {
         };
 
         let tasks = self.ranks.ranks.iter().map(|rank| Rank(*rank)).zip(self.masks.iter().cloned());
-        let mut step = Step::named(gpus).tasks(tasks).job_tasks(self.ranks.tasks);
-        step = step.environment(|name| self.call.var(name));
+        let mut step = self.settings().complete(Step::named(gpus).tasks(tasks), &request);
         if let Some(pool) = pool {
             step = step.cpus(pool);
-        }
-        if request.preset == Some(Preset::Torch) {
-            step = step.rendezvous(self.rank_zero_address(), self.port());
         }
         Ok(Problem { request, is_default, step, holdings })
     }
@@ -143,21 +135,8 @@ impl Node<'_> {
         variables.gpus(&seen, unmanaged).map_err(|error| Answer::Unbound(error.to_string()))
     }
 
-    /// The request with the site's keys, and with what the step's other options imply.
-    fn complete(&self, component: &Component, asked: &Request, gpus: usize) -> Request {
-        let mut request = asked.or(&self.prepared.config.defaults);
-        let (tasks, is_default) = (self.masks.len(), component.origin == Origin::Default);
-        // `--gpus-per-task` may be inherited from a job of another shape, so it is a wish, not a demand.
-        let affordable = |count: &usize| count.saturating_mul(tasks) <= gpus;
-        request.gpus = request.gpus.or(component.per_task.filter(affordable));
-        if is_default && tasks == 1 && ffi::release().is_some_and(|it| it <= LAST_TO_DROP_BINDING) {
-            request.view = Some(View::All);
-        }
-        let has_mem_bind = || self.call.var("SLURM_MEM_BIND_TYPE").is_some();
-        if request.mem.is_some() && (is_default || asked.mem.is_none()) && has_mem_bind() {
-            request.mem = Some(Memory::Keep);
-        }
-        request
+    fn settings(&self) -> Settings<'_> {
+        Settings { call: self.call, saved: self.saved, ranks: &self.ranks }
     }
 
     /// All of the step's CPUs, if they are known to be more than its tasks' masks show.
@@ -168,32 +147,11 @@ impl Node<'_> {
         placement::allowed_of(self.last_task, &cpus).ok()
     }
 
-    fn rank_zero_address(&self) -> Option<String> {
-        if self.masks.len() == self.ranks.tasks as usize {
-            return Some(gpu_bind::LOOPBACK.to_owned());
-        }
-        // `srun --async` sends none, since it does not launch the step itself.
-        self.saved.rank_zero.clone().or_else(|| {
-            let map = self.prepared.hints.map(&self.ranks).filter(|_| !self.ranks.het)?;
-            ranks::hosts(self.call)?.into_iter().nth(map.node_of(0)? as usize)
-        })
-    }
-
-    /// The job that names the step. In a het job it is the first component's.
-    fn leading_job(&self) -> Option<u32> {
-        let first = || self.call.number("SLURM_JOB_ID");
-        self.ranks.het.then(first).flatten().or(self.call.job_id())
-    }
-
-    fn port(&self) -> Option<u16> {
-        Some(gpu_bind::port_of_step(self.leading_job()?, self.call.srun_step()?))
-    }
-
     /// Tells PMIx where the ranks will be, if the step uses it.
     fn publish(&self, answers: &[Answer]) -> Result<(), String> {
-        let offset = self.prepared.hints.pmix_offset(self.call, &self.ranks);
+        let offset = self.saved.hints.pmix_offset(self.call, &self.ranks);
         let (Some(offset), Some(job), Some(step)) =
-            (offset, self.leading_job(), self.call.srun_step())
+            (offset, self.settings().leading_job(), self.call.srun_step())
         else {
             return Ok(());
         };

@@ -18,6 +18,7 @@ use super::snapshot;
 use super::warnings::OncePerNode;
 use crate::assignment::leftovers;
 use crate::config::{Config, PmixMode};
+use crate::gpu_bind::Request;
 use crate::inventory::Inventory;
 use crate::plugin::binding::{Binding, Form};
 use crate::plugin::ffi::Call;
@@ -42,6 +43,9 @@ pub(crate) struct Saved {
     pub rank_zero: Option<String>,
     /// The GPUs of all nodes together, if the step asked for them in that way.
     pub gpu_total: Option<u32>,
+    pub hints: LayoutHints,
+    /// The keys of plugstack.conf for those that a request leaves out.
+    pub site_keys: Request,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,7 +53,7 @@ pub(crate) enum Obstacle {
     NoGpus,
     /// The step is a launcher's daemon, and no rank.
     Daemon,
-    /// The step holds shards of GPUs, which Slurm deals out itself.
+    /// The step holds shards of GPUs or MPS, which Slurm deals out itself.
     Shards,
     /// The request's variable is missing or garbled.
     NoRequest,
@@ -59,7 +63,6 @@ pub(crate) enum Obstacle {
 pub(crate) struct Prepared {
     pub node: Inventory,
     pub config: Config,
-    pub hints: LayoutHints,
     /// For the user, who cannot be reached before the tasks start.
     pub config_problems: Vec<String>,
     pub shared_file: SharedFile,
@@ -116,13 +119,17 @@ pub(crate) fn prepare(call: &Call) {
             }
         }
     }
+    let (hints, site_keys) = match asks || prepared.is_some() {
+        true => (LayoutHints::of_step(var), call.config().0.defaults),
+        false => Default::default(),
+    };
     // A step started from a task would take Slurm's word on our layout for its user's wish.
     if asks && call.take_var(GRID_MAP).is_some() {
         call.set_var("SLURM_DISTRIBUTION", None);
     }
     if asks || variables.count() > 0 || prepared.is_some() {
         let _ =
-            SAVED.set(Saved { variables, components, obstacle, prepared, rank_zero, gpu_total });
+            SAVED.set(Saved { variables, components, obstacle, prepared, rank_zero, gpu_total, hints, site_keys });
     }
 }
 
@@ -131,7 +138,9 @@ fn obstacle(call: &Call, variables: &StepVariables, asks: bool) -> Option<Obstac
         Some(if variables.count() == 0 { Obstacle::NoGpus } else { Obstacle::NoRequest })
     } else if call.program().is_some_and(|program| daemons::includes(&program)) {
         Some(Obstacle::Daemon)
-    } else if call.var("SLURM_SHARDS_ON_NODE").is_some() {
+    } else if call.var("SLURM_SHARDS_ON_NODE").is_some()
+        || variables.count() == 0 && call.var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").is_some()
+    {
         Some(Obstacle::Shards)
     } else if variables.count() == 0 {
         Some(Obstacle::NoGpus)
@@ -154,7 +163,6 @@ fn gather(call: &Call) -> Result<Prepared, String> {
     Ok(Prepared {
         node,
         config,
-        hints: LayoutHints::of_step(|name| call.var(name)),
         config_problems,
         refusals: OncePerNode::new(),
         shared_file: SharedFile::new()

@@ -3,14 +3,13 @@
 //! This is the child of a threaded process: it takes no lock, starts nothing, and uses neither
 //! `log` nor `std::env`.
 
-use topobind_node::topology::Vendor;
-
 use super::answer::{Answer, PlacedTask, Placement, Scope};
+use super::fallback::Fallback;
 use super::ranks::{self, LocalRanks};
 use super::step::{self, APPLIED_BINDING, Obstacle, Prepared, Saved};
 use super::warnings;
 use crate::assignment::leftovers;
-use crate::gpu_bind::{Rank, View};
+use crate::gpu_bind::Rank;
 use crate::plugin::binding::{Binding, Form};
 use crate::plugin::ffi::{self, Call};
 use crate::plugin::guard;
@@ -31,6 +30,7 @@ pub(crate) fn apply(call: &Call) {
     match (applied, component) {
         (Ok(Binding::PerTask(_) | Binding::Other), Some(_)) => {
             let text = "--gpu-topo needs --gpu-bind=none; the GPUs are as Slurm bound them";
+            task.fallback().add_preset();
             return task.warn(Scope::Step, text);
         }
         (Ok(Binding::Topo(_) | Binding::Lifted), _) | (Ok(_), Some(_)) => {}
@@ -45,14 +45,15 @@ pub(crate) fn apply(call: &Call) {
         }
         (None | Some(Obstacle::NoRequest), _) => task.give_up(Scope::Step, NO_REQUEST),
         (Some(Obstacle::Fault(cause)), _) => task.give_up(Scope::Node, cause),
-        (Some(Obstacle::Daemon), _) => task.restore(),
+        (Some(Obstacle::Daemon), _) => Fallback::new(call, saved, None, None).restore_gpus(),
         (Some(Obstacle::NoGpus), _) => task.explain_no_gpus(),
         (Some(Obstacle::Shards), _) => {
             // A binding of the shards themselves has set the variables after Slurm's `none`.
             if !text.contains("shard:") {
-                task.restore();
+                task.fallback().restore_gpus();
             }
-            let text = "not bound: the step holds shards, which stay as Slurm dealt them; ask for \
+            task.fallback().add_preset();
+            let text = "not bound: the step holds shards or MPS, which stay as Slurm dealt them; ask for \
                         whole GPUs to have them placed";
             task.warn(Scope::Step, text);
         }
@@ -97,7 +98,7 @@ impl Task<'_> {
                 warnings::print(call, "error: ", &cause);
                 ffi::fail_task();
             }
-            Answer::NotApplicable => self.restore(),
+            Answer::NotApplicable => self.fallback().restore_gpus(),
         }
         Ok(())
     }
@@ -119,11 +120,13 @@ impl Task<'_> {
         for (name, value) in self.saved.variables.counts() {
             call.set_var(name, value.as_deref());
         }
-        let ranks = rank_offset(call).and_then(|offset| LocalRanks::of(call, offset));
-        let map = ranks.and_then(|ranks| prepared.hints.map(&ranks));
+        let map = self.ranks().and_then(|ranks| self.saved.hints.map(&ranks));
         call.set_var(leftovers::PROCESS_MAP, map.as_ref().and_then(ranks::variable).as_deref());
         call.panic_if_planted("task");
 
+        if let Some(text) = assignment.taken_port() {
+            warnings::print(call, "warning: ", &text);
+        }
         if let Some(summary) = summary {
             warnings::print(call, "", &format!("rank {rank}: {summary}"));
         }
@@ -131,58 +134,33 @@ impl Task<'_> {
         Ok(())
     }
 
+    fn ranks(&self) -> Option<LocalRanks> {
+        LocalRanks::of(self.call, rank_offset(self.call)?)
+    }
+
+    fn fallback(&self) -> Fallback<'_> {
+        Fallback::new(self.call, self.saved, self.component, self.ranks())
+    }
+
     fn give_up(&self, scope: Scope, cause: &str) {
-        self.restore();
+        let fallback = self.fallback();
+        fallback.restore_gpus();
+        fallback.add_preset();
         let cause = cause.lines().next().unwrap_or_default();
-        if self.implied_count().is_some() {
-            // Slurm's own pick may have been nearer, so here the default has made things worse.
-            let text =
-                format!("the site's default binding failed, so GPUs are dealt in order: {cause}");
-            warnings::warn(self.call, scope, &text);
-        } else {
-            self.warn(
-                scope,
-                &format!("not bound, so each task has all of the step's GPUs: {cause}"),
-            );
-        }
-    }
-
-    /// Under the site's default, how many GPUs the binding that Slurm implied would show a task.
-    fn implied_count(&self) -> Option<usize> {
-        let request = self.component?.request.as_ref()?;
-        let replaced = self.origin() == Origin::Default && request.view == Some(View::Own);
-        if replaced && self.call.local_tasks()? > 1 { request.gpus } else { None }
-    }
-
-    /// Undoes what Slurm's `none`, or half of an assignment, did to the variables.
-    fn restore(&self) {
-        let (call, variables) = (self.call, &self.saved.variables);
-        let count = variables.count();
-        if count == 0 {
-            return;
-        }
-        let places = match (self.implied_count(), call.local_tasks(), call.local_rank()) {
-            (Some(each), Some(tasks), Some(local)) => {
-                let (each, tasks, local) = (each.min(count), tasks as usize, local as usize);
-                let shared = (local * count / tasks).min(count - each);
-                let first = if each * tasks <= count { local * each } else { shared };
-                first..first + each
-            }
-            _ => 0..count,
+        let text = match (fallback.is_narrowed, self.origin()) {
+            // Slurm's own pick may have been nearer, so here even the default has made things worse.
+            (true, Origin::Default) => "the site's default binding failed, so GPUs are dealt in order",
+            (true, _) => "not bound, so GPUs are dealt in order",
+            (false, Origin::Default) => return,
+            (false, _) => "not bound, so each task has all of the step's GPUs",
         };
-        let vendor = match &self.saved.prepared {
-            Some(prepared) => variables.vendor(&prepared.node.topology),
-            None => Vendor::with_control_device(),
-        };
-        for (name, value) in
-            variables.part(places, vendor.filter(|_| self.origin() != Origin::Default))
-        {
-            call.set_var(name, value.as_deref());
-        }
-        leftovers::ours(&|name| call.var(name)).iter().for_each(|name| call.set_var(name, None));
+        warnings::warn(self.call, scope, &format!("{text}: {cause}"));
     }
 
     fn explain_no_gpus(&self) {
+        if self.origin() == Origin::Option {
+            self.fallback().add_preset();
+        }
         let job_has_gpus = || self.call.var("SLURM_JOB_GPUS").is_some();
         if self.component.is_some() && (self.origin() == Origin::Option || job_has_gpus()) {
             let text = "not bound: the step has no GPUs; ask for them, as with --gpus-per-node";

@@ -1,6 +1,6 @@
 //! Where the ranks meet under `for=torch`, as far as every rank of the job can know it.
 
-use topobind::gpu_bind::{LOOPBACK, port_of_step};
+use topobind::gpu_bind::{LOOPBACK, first_port, port_of_step};
 use topobind_node::slurm::conf::SlurmConf;
 use topobind_node::slurm::hostlist;
 use topobind_node::topology::visibility::own_variable;
@@ -15,7 +15,10 @@ pub fn find(place: &Place) -> (Option<String>, Option<u16>) {
         (own_variable("MASTER_ADDR"), inherited_port)
     } else if *place.launcher == SLURM {
         let ids = number("SLURM_JOB_ID").ok().zip(number("SLURM_STEP_ID").ok());
-        let port = ids.map(|(job, step)| port_of_step(job, step));
+        let is_het = own_variable("SLURM_HET_SIZE").is_some();
+        let reserved = own_variable("SLURM_STEP_RESV_PORTS").filter(|_| !is_het);
+        let derived = ids.map(|(job, step)| port_of_step(job, step));
+        let port = reserved.and_then(|ports| first_port(&ports)).or(derived);
         // With this step's port it is the plugin's, which has asked the controller.
         let of_plugin =
             own_variable("MASTER_ADDR").filter(|_| port.is_some() && port == inherited_port);

@@ -1,5 +1,6 @@
 //! The options that give the tasks their CPUs.
 
+use topobind::gpu_bind::LauncherOptions;
 use topobind_node::idset::IdSet;
 use topobind_node::syntax::SyntaxError;
 use topobind_node::topology::Topology;
@@ -29,6 +30,12 @@ impl Args {
     /// The masks that were given one by one.
     pub fn given(&self) -> &[IdSet] {
         &self.task_cpus
+    }
+
+    /// The same as srun's options. These cores come with all their threads, so they are never fewer
+    /// CPUs than srun's `-c` would ask for.
+    pub fn options(&self) -> LauncherOptions {
+        LauncherOptions { cpus_per_task: self.cores.map(usize::from), ..LauncherOptions::default() }
     }
 
     /// The CPUs of each task of a node. Without a count of tasks, there is one for each mask given.

@@ -1,0 +1,76 @@
+//! What holds for a node's tasks, with or without a plan: the request after all precedence, and
+//! where the ranks meet.
+
+use topobind_node::slurm::release::Release;
+
+use super::ranks::{self, LocalRanks};
+use super::step::Saved;
+use crate::gpu_bind::{self, LauncherOptions, Preset, Request, Step, View};
+use crate::plugin::ffi::{self, Call};
+use crate::plugin::request_variable::{Component, Origin};
+use crate::pmix_map::parse_task_counts;
+
+/// Up to this release Slurm drops any binding on a node with one task.
+const LAST_TO_DROP_BINDING: Release = Release { year: 25, month: 5 };
+
+pub(super) struct Settings<'a> {
+    pub call: &'a Call,
+    pub saved: &'a Saved,
+    pub ranks: &'a LocalRanks,
+}
+
+impl Settings<'_> {
+    /// A component's request with the site's keys, and with what the step's other options say.
+    pub(super) fn request(&self, component: &Component) -> Option<Request> {
+        let (call, mut asked) = (self.call, component.request.clone()?);
+        let (tasks, gpus) = (self.ranks.ranks.len(), self.saved.variables.count());
+        let is_default = component.origin == Origin::Default;
+        if is_default && tasks == 1 && ffi::release().is_some_and(|it| it <= LAST_TO_DROP_BINDING) {
+            asked.view = Some(View::All);
+        }
+        let counts = call.var("SLURM_STEP_TASKS_PER_NODE").and_then(|it| parse_task_counts(&it).ok());
+        let may_be_uneven = self.saved.gpu_total.is_some() && call.nodes() != Some(1);
+        let options = LauncherOptions {
+            cpus_per_task: call.number("SLURM_CPUS_PER_TASK").map(|count| count as usize),
+            gpus_per_task: component.per_task.filter(|each| each.saturating_mul(tasks) <= gpus),
+            cpu_bind: component.cpu_bind,
+            mem_bind: call.var("SLURM_MEM_BIND_TYPE").is_some(),
+            most_tasks: counts.into_iter().flatten().max().map_or(tasks, |most| most as usize),
+            fewest_gpus: if may_be_uneven { 1 } else { gpus },
+        };
+        Some(asked.resolve(is_default, &self.saved.site_keys, options))
+    }
+
+    /// The step with what its preset needs to know of the whole job.
+    pub(super) fn complete(&self, step: Step, request: &Request) -> Step {
+        let step = step.job_tasks(self.ranks.tasks).environment(|name| self.call.var(name));
+        match request.preset {
+            Some(Preset::Torch) => step.rendezvous(self.rank_zero_address(), self.port()),
+            _ => step,
+        }
+    }
+
+    fn rank_zero_address(&self) -> Option<String> {
+        if self.ranks.ranks.len() == self.ranks.tasks as usize {
+            return Some(gpu_bind::LOOPBACK.to_owned());
+        }
+        // `srun --async` sends none, since it does not launch the step itself.
+        self.saved.rank_zero.clone().or_else(|| {
+            let map = self.saved.hints.map(self.ranks).filter(|_| !self.ranks.het)?;
+            ranks::hosts(self.call)?.into_iter().nth(map.node_of(0)? as usize)
+        })
+    }
+
+    /// The job that names the step. In a het job it is the first component's.
+    pub(super) fn leading_job(&self) -> Option<u32> {
+        let first = || self.call.number("SLURM_JOB_ID");
+        self.ranks.het.then(first).flatten().or(self.call.job_id())
+    }
+
+    /// The components of a het step each have reserved ports of their own, and so cannot use them.
+    fn port(&self) -> Option<u16> {
+        let reserved = self.call.var("SLURM_STEP_RESV_PORTS").filter(|_| !self.ranks.het);
+        let derived = || Some(gpu_bind::port_of_step(self.leading_job()?, self.call.srun_step()?));
+        reserved.and_then(|ports| gpu_bind::first_port(&ports)).or_else(derived)
+    }
+}
