@@ -1,6 +1,7 @@
 //! Layouts as people and tools list them: a node for each rank, or the ranks of each node.
 
 mod host_file;
+mod rank_file;
 
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
@@ -26,10 +27,12 @@ pub struct Listing {
 ///
 /// As in Slurm's host files, `#` starts a comment, `n[1-4]` is four hosts and `n1*4` is one host
 /// four times. Lines may instead be `RANK: NODE` in any order, as `srun --label` prints them,
-/// or those of a host file for Hydra (`n1:4`) or Open MPI (`n1 slots=4`).
+/// those of a host file for Hydra (`n1:4`) or Open MPI (`n1 slots=4`), or those of Open MPI's rank
+/// file (`rank 0=n1 slot=0`).
 ///
 /// A host's number is its place in `hosts`. Without those, it is its place among the sorted names,
 /// which is how Slurm numbers the nodes of a step, or its place in a host file of those launchers.
+/// The hosts of a rank file are numbered in the order of their lowest ranks.
 pub fn parse_nodes(text: &str, hosts: Option<&[String]>) -> Result<Listing, SyntaxError> {
     let start = Cursor::new(text)?;
     let mut lines = lines(start).peekable();
@@ -40,11 +43,12 @@ pub fn parse_nodes(text: &str, hosts: Option<&[String]>) -> Result<Listing, Synt
     let mut names = Names::new(hosts, start)?;
     let builder = if labelled {
         by_label(lines, &mut names)?.join(start)?
+    } else if lines.peek().is_some_and(|line| rank_file::is_entry(*line)) {
+        names.order = Order::LowestRank;
+        rank_file::read(lines, &mut names)?.join(start)?
     } else if lines.clone().any(|line| line.rest.contains([':', '='])) {
-        let builder = host_file::read(lines, &mut names)?;
-        // These launchers number the hosts as they meet them.
-        names.sorted = false;
-        builder
+        names.order = Order::Listed;
+        host_file::read(lines, &mut names)?
     } else {
         in_order(lines, &mut names)?
     };
@@ -116,6 +120,25 @@ fn words(line: Cursor<'_>) -> impl Iterator<Item = Cursor<'_>> {
         !bracketed && (c == ',' || c == '"' || c.is_whitespace())
     };
     line.rest.split(separates).filter(|word| !word.is_empty()).map(move |word| line.within(word))
+}
+
+/// Passes the text up to a blank or to a character that `ends` it.
+fn word<'a>(at: &mut Cursor<'a>, ends: impl Fn(char) -> bool) -> Cursor<'a> {
+    let (word, rest) = at
+        .rest
+        .split_at(at.rest.find(|c: char| c.is_whitespace() || ends(c)).unwrap_or(at.rest.len()));
+    *at = at.within(rest);
+    at.within(word)
+}
+
+/// Passes a host of an MPI's file, and the `user@` that may stand before it.
+fn host<'a>(line: &mut Cursor<'a>) -> Cursor<'a> {
+    let first = word(line, is_sign);
+    if line.eat('@') { word(line, is_sign) } else { first }
+}
+
+fn is_sign(c: char) -> bool {
+    matches!(c, ':' | ',' | '=' | '@')
 }
 
 fn by_label<'a>(
@@ -230,13 +253,20 @@ impl Runs {
     }
 }
 
+/// How hosts are numbered if the caller gave no list of them.
+#[derive(PartialEq)]
+enum Order {
+    Name,
+    Listed,
+    LowestRank,
+}
+
 /// Numbers the nodes of a listing, which gives either numbers or names throughout.
 struct Names<'a> {
     numbers: HashMap<Cow<'a, str>, u32>,
     /// Whether the numbers came from the caller, so that no other name is allowed.
     given: bool,
-    /// Whether the hosts are to be numbered by their sorted names.
-    sorted: bool,
+    order: Order,
     /// Whether the first entry was a number.
     numeric: Option<bool>,
 }
@@ -249,7 +279,7 @@ impl<'a> Names<'a> {
                 return Err(place.error(format_args!("{} is among the hosts twice", quoted(name))));
             }
         }
-        Ok(Self { numbers, given: hosts.is_some(), sorted: hosts.is_none(), numeric: None })
+        Ok(Self { numbers, given: hosts.is_some(), order: Order::Name, numeric: None })
     }
 
     fn expand(&mut self, word: Cursor<'_>) -> Result<Vec<u32>, SyntaxError> {
@@ -295,13 +325,21 @@ impl<'a> Names<'a> {
         }
         let mut hosts = Vec::from_iter(self.numbers);
         hosts.sort_unstable_by_key(|(_, node)| *node);
-        if !self.sorted {
+        if self.given || self.order == Order::Listed {
             return Ok(Listing {
                 map,
                 hosts: Some(hosts.into_iter().map(|(name, _)| name.into_owned()).collect()),
             });
         }
-        hosts.sort_unstable_by(|(a, _), (b, _)| sort_key(a).cmp(sort_key(b)));
+        if self.order == Order::LowestRank {
+            let mut first_run = vec![usize::MAX; hosts.len()];
+            for (run, (node, _)) in map.runs().enumerate() {
+                first_run[node as usize] = first_run[node as usize].min(run);
+            }
+            hosts.sort_unstable_by_key(|(_, node)| first_run[*node as usize]);
+        } else {
+            hosts.sort_unstable_by(|(a, _), (b, _)| sort_key(a).cmp(sort_key(b)));
+        }
         let mut renumbered =
             vec![0; hosts.iter().map(|(_, old)| *old as usize + 1).max().unwrap_or(0)];
         (0..).zip(&hosts).for_each(|(new, (_, old))| renumbered[*old as usize] = new);

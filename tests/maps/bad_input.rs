@@ -82,6 +82,13 @@ fn a_malformed_layout_is_refused_at_the_place() {
         ("n1:2 ^slots=3", "given twice"),
         ("^n1,n2 slots=2", "lacks slots="),
         ("n1 slots=1,^n1 slots=2", "given twice"),
+        ("n1 slots=4 ^max_slots=2", "more slots than its max_slots"),
+        ("n1 max_slots=^many", "the most slots"),
+        ("^rank 1=n1 slot=0", "rank 1 is listed, but rank 0 is not"),
+        ("rank 0=^+e slot=0", "such as +n0"),
+        ("rank 0=^7 slot=0", "a host name"),
+        ("rank 0=n1 ^core=0", "expected slot=LIST"),
+        ("rank 0=n1 ^slot=0 rank 1=n1 slot=1", "a line of its own"),
         ("^1: n1", "rank 1 is listed, but rank 0 is not"),
     ] {
         assert_refused(&["pack"], marked, cause);
@@ -97,6 +104,8 @@ fn a_malformed_layout_is_refused_at_the_place() {
         assert_refused(&["pack", "--by-node"], marked, cause);
     }
     map(&["pack"], "0: a\n1: a\n0: b\n").exits(2).says("line 3, column 1: rank 0 is listed twice");
+    map(&["pack"], "rank 0=a\nrank 0=b\n").exits(2).says("line 2, column 1: rank 0 is listed twice");
+    map(&["pack"], "rank 0=a\nb slots=2\n").exits(2).says("line 2, column 1: expected rank N=HOST");
     map(&["pack", "no-such-file"], "").exits(2).says("cannot read no-such-file");
 }
 

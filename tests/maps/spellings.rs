@@ -58,6 +58,7 @@ fn the_host_files_of_hydra_and_open_mpi_are_filled_in_their_order() {
         "# rack 4\r\nwest:2 ifhn=west-ib\r\neast:1\r\nnorth:3 binding=user:0,1,2 # last\r\n",
         "west:2,east,north:3",
         "west slots=2\neast slots=1 max_slots=4\nlogin slots=0\nme@north slots = 3\n",
+        "west max_slots=2\neast max-slots=4 slots=1\nlogin max_slots=0\nnorth slots_max = 3\n",
     ] {
         let listing = parse_nodes(text, None).unwrap();
         assert_eq!(listing.map.to_nodes(), [0, 0, 1, 2, 2, 2], "{text}");
@@ -65,6 +66,23 @@ fn the_host_files_of_hydra_and_open_mpi_are_filled_in_their_order() {
     }
     assert_eq!(printed(&["pack"], "a:4\nb:1\na:1\n"), "(vector,(0,1,4),(1,1,1),(0,1,1))");
     assert_eq!(printed(&["pack", "--hosts", "a,b"], "b:2\na:1\n"), "(vector,(1,1,2),(0,1,1))");
+}
+
+#[test]
+fn the_hosts_of_a_rank_file_are_numbered_by_their_lowest_ranks() {
+    for text in [
+        "rank 0=west slot=0\nrank 1=east slot=0\nrank 2=west slot=1\nrank 3=north slot=0\n",
+        "# solver\r\nrank 3=north slot=1:0-2,4\r\n\r\nrank 1 = me@east\tslot = 0:*\r\n\
+         Rank 2=west slots=4-7 # last\r\nrank 0=west",
+    ] {
+        let listing = parse_nodes(text, None).unwrap();
+        assert_eq!(listing.map.to_nodes(), [0, 1, 0, 2], "{text}");
+        assert_eq!(listing.hosts.unwrap(), ["west", "east", "north"]);
+    }
+    let swapped = "(vector,(1,1,2),(0,1,1))";
+    assert_eq!(printed(&["pack"], "rank 0=+n1 slot=0\nrank 1=+N1 slot=1\nrank 2=+n0\n"), swapped);
+    assert_eq!(printed(&["pack", "--hosts", "a,b"], "rank 0=b\nrank 1=b\nrank 2=a\n"), swapped);
+    assert_eq!(printed(&["pack"], "rank slots=2\nrank1 slots=2\n"), "(vector,(0,2,2))");
 }
 
 #[test]

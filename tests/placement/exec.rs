@@ -49,6 +49,9 @@ fn every_launchers_ranks_divide_the_node_between_them() {
         "OMPI_COMM_WORLD_LOCAL_RANK=$r OMPI_COMM_WORLD_LOCAL_SIZE=4",
         "MPI_LOCALRANKID=$r MPI_LOCALNRANKS=4",
         "LOCAL_RANK=$r LOCAL_WORLD_SIZE=4",
+        "LOCAL_RANK=$r LOCAL_SIZE=4",
+        "MV2_COMM_WORLD_LOCAL_RANK=$r MV2_COMM_WORLD_LOCAL_SIZE=4",
+        "MVP_COMM_WORLD_LOCAL_RANK=$r MVP_COMM_WORLD_LOCAL_SIZE=4",
         "PALS_LOCAL_RANKID=$r PALS_LOCAL_SIZE=4",
         "FLUX_TASK_LOCAL_ID=$r FLUX_JOB_ID=f1 FLUX_JOB_NNODES=1 FLUX_JOB_SIZE=4",
         "SLURM_LOCALID=$r SLURM_STEP_TASKS_PER_NODE='8(x2),4' SLURM_NODEID=2",
@@ -161,6 +164,56 @@ fn torch_under_mpirun_gets_its_rank_in_the_job_and_a_place_to_meet() {
     // Without the job's size torch must stop, and not run each node as a job of its own.
     let pals = "PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=2 $T exec $MI --bind topo:for=torch";
     shell.run(&format!("{pals} printenv WORLD_SIZE")).exits(1).says("set WORLD_SIZE yourself");
+}
+
+/// A rank under `for=torch` that prints its place and where it meets the others.
+const TORCH_RANK: &str = "$T exec $MI --bind topo:for=torch:mem=keep \
+    sh -c \"echo \\$RANK/\\$WORLD_SIZE \\$LOCAL_RANK/\\$LOCAL_WORLD_SIZE \\$MASTER_ADDR:\\$MASTER_PORT\"";
+
+#[test]
+fn each_launcher_gives_torch_the_rank_and_size_of_the_whole_job() {
+    let shell = Shell::new();
+    for variables in [
+        "LOCAL_RANK=1 LOCAL_SIZE=2 RANK=5 WORLD_SIZE=6 CROSS_RANK=2",
+        "MV2_COMM_WORLD_{LOCAL_RANK=1,LOCAL_SIZE=2,RANK=5,SIZE=6}",
+        "MVP_COMM_WORLD_{LOCAL_RANK=1,LOCAL_SIZE=2,RANK=5,SIZE=6}",
+        "PALS_{LOCAL_RANKID=1,LOCAL_SIZE=2,RANKID=5} PMI_SIZE=6 WORLD_SIZE=1",
+        "PALS_{LOCAL_RANKID=1,LOCAL_SIZE=2} PMI_RANK=5 WORLD_SIZE=6",
+    ] {
+        let run = shell.run(&format!("env {variables} MASTER_ADDR=n0 MASTER_PORT=99 {TORCH_RANK}"));
+        assert_eq!(lines(run), ["5/6 1/2 n0:99"], "{variables}");
+    }
+}
+
+#[test]
+fn deepspeed_inside_a_placed_task_counts_and_torchrun_beside_its_count_does() {
+    let slurm = "SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=1 SLURM_NODEID=0";
+    let placed = "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 RANK=0 WORLD_SIZE=1 \
+                  TOPOBIND_ADDED=RANK,LOCAL_RANK,WORLD_SIZE,LOCAL_WORLD_SIZE,MASTER_ADDR,MASTER_PORT";
+    for (outer, count) in [("", "LOCAL_SIZE"), (placed, "LOCAL_SIZE"), ("LOCAL_SIZE=8", "LOCAL_WORLD_SIZE")] {
+        let rank = format!("LOCAL_RANK=$r {count}=2 RANK=$r WORLD_SIZE=2 MASTER_ADDR=n1 MASTER_PORT=99");
+        let launcher = format!("for r in 0 1; do {rank} {TORCH_RANK}; done; exit");
+        let run = Shell::new().run(&format!("{slurm} {outer} bash -c '{launcher}'"));
+        assert_eq!(lines(run), ["0/2 0/2 n1:99", "1/2 1/2 n1:99"], "{outer}");
+    }
+}
+
+#[test]
+fn rank_zero_alone_warns_of_loopback_and_only_on_several_nodes() {
+    let shell = Shell::new();
+    let rank = |rank: u32, size: u32, address: &str| {
+        shell.run(&format!(
+            "env OMPI_COMM_WORLD_{{LOCAL_RANK=0,LOCAL_SIZE=2,RANK={rank},SIZE={size}}} \
+             MASTER_ADDR={address} MASTER_PORT=99 {TORCH_RANK}"
+        ))
+    };
+    for address in ["localhost", "127.0.1.1", "::1"] {
+        let run = rank(0, 4, address).exits(0).says("cannot serve several nodes: rank 0 runs on n1");
+        assert_eq!(run.stdout, format!("0/4 0/2 {address}:99\n"));
+    }
+    assert_eq!(lines(rank(2, 4, "localhost")), ["2/4 0/2 localhost:99"]);
+    assert_eq!(lines(rank(0, 2, "localhost")), ["0/2 0/2 localhost:99"]);
+    assert_eq!(lines(rank(0, 4, "n1-ib")), ["0/4 0/2 n1-ib:99"]);
 }
 
 /// This machine's own kernel, CPUs and NUMA node 0.

@@ -1,6 +1,6 @@
 //! Under `for=torch` all ranks get the address of the node on which rank 0 really runs.
 
-use crate::cluster::{Cluster, Setup, Task, plugin_line, plugin_lines};
+use crate::cluster::{Cluster, Setup, Task, fault_lines, plugin_line, plugin_lines};
 use crate::common::compile;
 use crate::mi250x;
 
@@ -80,6 +80,8 @@ fn all_nodes_agree_where_the_switches_decide_the_order() {
         three_nodes(mi250x().conf("TopologyPlugin=topology/tree").env("TOPOLOGY", switches));
     let first = all_meet_at_rank_zero(&cluster, &format!("srun -Q -N3 -n6 {TORCH} ./probe"));
     assert_eq!(first, if cluster.release() >= 2605 { "n3" } else { "n1" });
+    let script = format!("srun -Q -N3 -n6 {}", exec(&cluster));
+    assert_eq!(all_meet_at_rank_zero(&cluster, &script), first);
 }
 
 #[test]
@@ -108,15 +110,65 @@ fn if_the_controller_does_not_tell_the_map_serves_or_srun_says_so_once() {
     }
 }
 
+/// `exec`, with a program that lasts until all ranks have started, as one that meets them does.
+fn exec(cluster: &Cluster) -> String {
+    cluster.write(
+        "meet",
+        r#"./probe; touch here.$MASTER_PORT.$RANK
+           for try in $(seq 600); do
+             [ $(ls here.$MASTER_PORT.* | wc -l) = $WORLD_SIZE ] && exit; sleep 0.05
+           done; exit 1"#,
+    );
+    "--gpus-per-node=8 topobind exec --topology mi250x \
+     --bind topo:for=torch:cpus=keep:mem=keep sh meet".to_owned()
+}
+
 #[test]
-fn exec_gives_the_same_address_or_says_that_it_cannot() {
+fn exec_finds_rank_zero_in_any_layout_and_het_step() {
     let cluster = three_nodes(mi250x());
-    let exec = "--gpus-per-node=8 topobind exec --topology mi250x \
-                --bind topo:for=torch:gpus=1:cpus=keep:mem=keep ./probe";
-    assert_eq!(all_meet_at_rank_zero(&cluster, &format!("srun -Q -w n2,n3 -n4 {exec}")), "n2");
-    let het = |binding| format!("srun -Q -w n3 {binding} {exec} : -w n1 {binding} {exec}");
-    cluster.sh(&het("")).exits(0).says("set MASTER_ADDR=n103");
-    assert_eq!(all_meet_at_rank_zero(&cluster, &het(TORCH)), "n3");
+    cluster.set_plugstack("");
+    cluster.write("hosts", "n2\nn1\nn3\nn2\n");
+    let (exec, job) = (exec(&cluster), "salloc -Q -N3 --exclusive --gpus-per-node=8");
+    let het = format!("-w n3 -N1 -n4 {exec} : -w n1,n2 -N2 -n3 {exec}");
+    let het_job =
+        "salloc -Q -w n3 --gpus-per-node=8 : -w n2 --gpus-per-node=8 : -w n1 --gpus-per-node=8";
+    for (script, first) in [
+        (format!("srun -Q -w n2,n3 -n4 {exec}"), "n2"),
+        (format!("srun -Q -n4 -m arbitrary -w n3,n1,n2,n3 {exec}"), "n3"),
+        (format!("{job} env SLURM_HOSTFILE=hosts srun -n4 -m arbitrary {exec}"), "n2"),
+        (format!("srun -Q {het}"), "n3"),
+        (format!("{job} bash -c 'srun {het}'"), "n3"),
+        (format!("{het_job} bash -c 'srun --het-group=1,2 {exec}'"), "n2"),
+    ] {
+        assert_eq!(all_meet_at_rank_zero(&cluster, &script), first, "{script}");
+    }
+    // Slurm's counts for the nodes are in another order than its numbers for them.
+    let tasks = cluster.tasks(&format!("srun -Q {het}"));
+    let shares = tasks.iter().map(|task| task.env["TOPOBIND_GPUS"].split(',').count());
+    assert_eq!(Vec::from_iter(shares), [2, 2, 2, 2, 4, 4, 8]);
+
+    cluster.set_plugstack(&plugin_line("topology=mi250x"));
+    let both = format!("srun -Q -w n3 {TORCH} {exec} : -w n1 {TORCH} {exec}");
+    assert_eq!(all_meet_at_rank_zero(&cluster, &both), "n3");
+}
+
+#[test]
+fn exec_says_when_the_ranks_may_wait_in_the_wrong_place() {
+    let cluster = three_nodes(mi250x());
+    let exec = exec(&cluster);
+    cluster.sh("mkdir bin; printf '#!/bin/sh\nexit 1' >bin/sattach; chmod +x bin/sattach").exits(0);
+    for (setting, layout, words) in [
+        ("MASTER_ADDR=localhost", "-w n2,n3 -n4", Some("several nodes: rank 0 runs on n2")),
+        ("MASTER_ADDR=n1", "-w n2,n3 -n4", Some("another node: rank 0 runs on n2; set it to n102")),
+        ("MASTER_ADDR=n2", "-w n2,n3 -n4", None),
+        ("PATH=$PWD/bin:$PATH", "-n3 -m arbitrary -w n3,n1,n1", Some("taken to run on n1")),
+        ("PATH=$PWD/bin:$PATH", "-N3 -n6 -m cyclic", None),
+    ] {
+        let run = cluster.sh(&format!("{setting} srun -Q {layout} {exec}")).exits(0);
+        let lines = fault_lines(&run);
+        assert_eq!(lines.len(), words.iter().count(), "{setting}: {lines:?}");
+        assert!(lines.iter().zip(words).all(|(line, words)| line.contains(words)), "{lines:?}");
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@
 //! of them, and takes its own part.
 
 mod cpus;
+mod rank_zero;
 mod rendezvous;
 
 use std::ffi::OsString;
@@ -21,7 +22,7 @@ use topobind_node::topology::{GpuIndex, Topology};
 use topobind_node::weak_links;
 
 use crate::failure::{Exit, Failure};
-use crate::launcher::{self, Place, SLURM, TORCHRUN, number};
+use crate::launcher::{self, Place, SLURM, number};
 use crate::node::NodeArgs;
 
 #[derive(clap::Args)]
@@ -210,8 +211,7 @@ impl Placer<'_> {
 
     /// The ranks of the node. Only Slurm lists them; elsewhere every node counts as the first.
     fn ranks(&self) -> Vec<Rank> {
-        let listed = own_variable("SLURM_GTIDS").unwrap_or_default();
-        let listed: Vec<u32> = listed.split(',').filter_map(|rank| rank.parse().ok()).collect();
+        let listed = launcher::slurm_ranks();
         if *self.place.launcher == SLURM && listed.len() == self.place.local_size as usize {
             listed.into_iter().map(Rank).collect()
         } else {
@@ -225,10 +225,10 @@ impl Placer<'_> {
     }
 
     fn fit_to_launcher(&self, assignment: &mut Assignment) {
-        // torchrun has set its variables anew, so they are no leftovers of an outer placement.
-        if *self.place.launcher == TORCHRUN {
-            let is_torchruns = |name: &str| gpu_bind::TORCH_VARIABLES.contains(&name);
-            assignment.variables.retain(|name, value| value.is_some() || !is_torchruns(name));
+        // Such a launcher has set them anew, so they are no leftovers of an outer placement.
+        if self.place.launcher.sets_torch_variables() {
+            let is_torchs = |name: &str| gpu_bind::TORCH_VARIABLES.contains(&name);
+            assignment.variables.retain(|name, value| value.is_some() || !is_torchs(name));
         }
         if self.request.preset == Some(Preset::Torch) && self.place.size.is_none() {
             let name = self.place.launcher.name;

@@ -29,8 +29,10 @@ const fn launcher(name: &'static str, variables: [&'static str; 4]) -> Launcher 
     Launcher { name, local_rank, local_size, rank, size }
 }
 
-pub const TORCHRUN: Launcher =
+const TORCHRUN: Launcher =
     launcher("torchrun", ["LOCAL_RANK", "LOCAL_WORLD_SIZE", "RANK", "WORLD_SIZE"]);
+const DEEPSPEED: Launcher =
+    launcher("DeepSpeed", ["LOCAL_RANK", "LOCAL_SIZE", "RANK", "WORLD_SIZE"]);
 const OPEN_MPI: Launcher = launcher(
     "Open MPI",
     [
@@ -40,11 +42,29 @@ const OPEN_MPI: Launcher = launcher(
         "OMPI_COMM_WORLD_SIZE",
     ],
 );
+const MVAPICH2: Launcher = launcher(
+    "MVAPICH2",
+    [
+        "MV2_COMM_WORLD_LOCAL_RANK",
+        "MV2_COMM_WORLD_LOCAL_SIZE",
+        "MV2_COMM_WORLD_RANK",
+        "MV2_COMM_WORLD_SIZE",
+    ],
+);
+const MVAPICH: Launcher = launcher(
+    "MVAPICH",
+    [
+        "MVP_COMM_WORLD_LOCAL_RANK",
+        "MVP_COMM_WORLD_LOCAL_SIZE",
+        "MVP_COMM_WORLD_RANK",
+        "MVP_COMM_WORLD_SIZE",
+    ],
+);
 const HYDRA: Launcher =
     launcher("Hydra", ["MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE"]);
-/// It has no variable for the job's size, so its users set `WORLD_SIZE` themselves.
+/// Only with some PMIs does it give the job's size. Elsewhere its users set `WORLD_SIZE` themselves.
 const PALS: Launcher =
-    launcher("PALS", ["PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PALS_RANKID", "WORLD_SIZE"]);
+    launcher("PALS", ["PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PALS_RANKID", "PMI_SIZE"]);
 const FLUX: Launcher =
     launcher("Flux", ["FLUX_TASK_LOCAL_ID", "FLUX_JOB_ID", "FLUX_TASK_RANK", "FLUX_JOB_SIZE"]);
 pub const SLURM: Launcher = launcher(
@@ -53,7 +73,7 @@ pub const SLURM: Launcher = launcher(
 );
 
 /// In the order in which they usually nest, the innermost first.
-const LAUNCHERS: [&Launcher; 6] = [&TORCHRUN, &OPEN_MPI, &HYDRA, &PALS, &FLUX, &SLURM];
+const LAUNCHERS: [&Launcher; 9] = [&TORCHRUN, &DEEPSPEED, &OPEN_MPI, &MVAPICH2, &MVAPICH, &HYDRA, &PALS, &FLUX, &SLURM];
 
 /// Another process, with the environment that it started with if we may read that.
 pub struct Process {
@@ -112,7 +132,11 @@ impl Place {
                 launcher.local_rank
             )));
         }
-        let (rank, size) = (number(launcher.rank).ok(), number(launcher.size).ok());
+        let (mut rank, mut size) = (number(launcher.rank).ok(), number(launcher.size).ok());
+        if *launcher == PALS {
+            rank = rank.or(number("PMI_RANK").ok());
+            size = size.or(number("WORLD_SIZE").ok());
+        }
         Ok(Some(Self { launcher, parent, local_rank, local_size, rank, size }))
     }
 
@@ -142,11 +166,13 @@ fn innermost() -> Option<(&'static Launcher, Option<Process>)> {
     let mut present: Vec<&Launcher> = LAUNCHERS.into_iter().filter(is_present).collect();
     // A wrapper that copies its launcher's numbers into PyTorch's variables is no launcher.
     let place = |it: &Launcher| Some((number(it.local_rank).ok()?, it.local_ranks().ok()?));
-    if own_variable("TORCHELASTIC_RUN_ID").is_none()
-        && let Some(copy) = place(&TORCHRUN)
-        && present.iter().any(|it| **it != TORCHRUN && place(it) == Some(copy))
-    {
-        present.retain(|it| **it != TORCHRUN);
+    for (launcher, sign) in [(&TORCHRUN, "TORCHELASTIC_RUN_ID"), (&DEEPSPEED, "CROSS_RANK")] {
+        if own_variable(sign).is_none()
+            && let Some(copy) = place(launcher)
+            && present.iter().any(|it| !it.sets_torch_variables() && place(it) == Some(copy))
+        {
+            present.retain(|it| *it != launcher);
+        }
     }
     let usual = *present.first()?;
     for ancestor in Process::ancestors() {
@@ -155,7 +181,9 @@ fn innermost() -> Option<(&'static Launcher, Option<Process>)> {
         }
         let is_lost =
             |it: &&&Launcher| it.marks(|name| ancestor.var(name)) != it.marks(own_variable);
-        if let Some(launcher) = present.iter().find(is_lost) {
+        // Two launchers share LOCAL_RANK, and only the inner one has set its count as well.
+        let keeps_count = |it: &&&Launcher| ancestor.var(it.local_size) == own_variable(it.local_size);
+        if let Some(launcher) = present.iter().filter(is_lost).min_by_key(keeps_count) {
             return Some((launcher, Some(ancestor)));
         }
     }
@@ -167,8 +195,15 @@ impl Launcher {
         [self.local_rank, self.local_size].map(var)
     }
 
+    /// Whether it gives its ranks PyTorch's own variables, with the place where they meet.
+    pub fn sets_torch_variables(&self) -> bool {
+        self.local_rank == TORCHRUN.local_rank
+    }
+
     fn local_ranks(&self) -> Result<u32, Failure> {
         match *self {
+            // In a het step the counts are in the order of the nodes' names, and SLURM_NODEID is not.
+            SLURM if !slurm_ranks().is_empty() => Ok(slurm_ranks().len() as u32),
             SLURM => {
                 let counts = parse_task_counts(&own_variable(self.local_size).unwrap_or_default())
                     .map_err(|error| Failure::usage(format!("{}: {error}", self.local_size)))?;
@@ -184,6 +219,12 @@ impl Launcher {
             _ => number(self.local_size),
         }
     }
+}
+
+/// The ranks that Slurm has started on this node, by local rank.
+pub fn slurm_ranks() -> Vec<u32> {
+    let listed = own_variable("SLURM_GTIDS").unwrap_or_default();
+    listed.split(',').filter_map(|rank| rank.parse().ok()).collect()
 }
 
 /// Flux has no variable for the count, so its command is asked for the job's task map.

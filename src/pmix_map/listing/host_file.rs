@@ -2,30 +2,22 @@
 //!
 //! ```text
 //! n1:4 ifhn=n1-ib          n1 slots=4 max_slots=8
-//! n2                       me@n2 slots=1
+//! n2                       me@n2 max_slots=1
 //! ```
 
 use topobind_node::syntax::{SyntaxError, quoted};
 
-use super::Names;
+use super::{Names, host, is_sign, word};
 use crate::pmix_map::block::Block;
 use crate::pmix_map::builder::Builder;
 use crate::pmix_map::cursor::Cursor;
 
 /// Open MPI's names for a host's number of slots.
 const SLOTS: [&str; 3] = ["slots", "count", "cpu"];
+/// Its names for the most slots, which are also the host's slots where those are not given.
+const MAX_SLOTS: [&str; 4] = ["max_slots", "max-slots", "slots_max", "slots-max"];
 /// The keys of both launchers that have no bearing on the layout.
-const OTHER_KEYS: [&str; 9] = [
-    "max_slots",
-    "max-slots",
-    "slots_max",
-    "slots-max",
-    "username",
-    "port",
-    "ifhn",
-    "binding",
-    "user",
-];
+const OTHER_KEYS: [&str; 5] = ["username", "port", "ifhn", "binding", "user"];
 
 /// A host, and what the file says of its ranks.
 struct Entry<'a> {
@@ -34,26 +26,12 @@ struct Entry<'a> {
     ranks: Option<u32>,
     /// Open MPI's `slots=4`.
     slots: Option<u32>,
-    /// Whether it has a key that only Open MPI knows.
-    for_open_mpi: bool,
-}
-
-fn word<'a>(at: &mut Cursor<'a>, ends: impl Fn(char) -> bool) -> Cursor<'a> {
-    let (word, rest) = at
-        .rest
-        .split_at(at.rest.find(|c: char| c.is_whitespace() || ends(c)).unwrap_or(at.rest.len()));
-    *at = at.within(rest);
-    at.within(word)
 }
 
 /// Reads the next host of a line. There are several in a list such as `n1:2,n2:3`.
 fn entry<'a>(line: &mut Cursor<'a>) -> Result<Entry<'a>, SyntaxError> {
-    let is_sign = |c| matches!(c, ':' | ',' | '=' | '@');
-    let mut host = word(line, is_sign);
-    if line.eat('@') {
-        host = word(line, is_sign);
-    }
-    let mut entry = Entry { host, ranks: None, slots: None, for_open_mpi: false };
+    let mut entry = Entry { host: host(line), ranks: None, slots: None };
+    let mut most = None;
     if line.eat(':') {
         entry.ranks = Some(line.positive("the number of ranks")?);
     }
@@ -65,13 +43,19 @@ fn entry<'a>(line: &mut Cursor<'a>) -> Result<Entry<'a>, SyntaxError> {
             return Err(key.error("this host's number of ranks is given twice"));
         } else if SLOTS.contains(&key.rest) {
             entry.slots = Some(line.number("the number of slots")?);
+        } else if MAX_SLOTS.contains(&key.rest) {
+            most = Some((key, line.number("the most slots")?));
         } else if OTHER_KEYS.contains(&key.rest) {
-            entry.for_open_mpi |= key.rest.contains("slots");
             word(line, |_| false);
         } else {
             let cause = "is no key of a host file (keys: slots, max_slots, ifhn, binding, user)";
             return Err(key.error(format_args!("{} {cause}", quoted(key.rest))));
         }
+    }
+    if let Some((key, most)) = most
+        && *entry.slots.get_or_insert(entry.ranks.unwrap_or(most)) > most
+    {
+        return Err(key.error("this host has more slots than its max_slots"));
     }
     Ok(entry)
 }
@@ -87,9 +71,8 @@ pub(super) fn read<'a>(
     // Whether the file is Open MPI's, and its first host that has no slots.
     let (mut has_slots, mut without_slots) = (false, None);
     for found in entries {
-        let Entry { host, ranks, slots, for_open_mpi } = found?;
-
-        has_slots |= for_open_mpi || slots.is_some();
+        let Entry { host, ranks, slots } = found?;
+        has_slots |= slots.is_some();
         if slots.is_none() {
             without_slots = without_slots.or(Some(host));
         }

@@ -1,17 +1,23 @@
 //! Where the ranks meet under `for=torch`, as far as every rank of the job can know it.
 
+use std::net::IpAddr;
+
+use topobind::assignment::leftovers;
 use topobind::gpu_bind::{LOOPBACK, first_port, port_of_step};
 use topobind_node::slurm::conf::SlurmConf;
-use topobind_node::slurm::hostlist;
 use topobind_node::topology::visibility::own_variable;
 
-use crate::launcher::{self, Place, SLURM, TORCHRUN, number};
+use super::rank_zero;
+use crate::launcher::{self, Place, SLURM, number};
 
 /// The address of rank 0's node, and a port.
 pub fn find(place: &Place) -> (Option<String>, Option<u16>) {
     let is_alone = place.size == Some(place.local_size);
+    if place.rank == Some(0) && place.size > Some(place.local_size) {
+        given_address().inspect(|given| check(place, given));
+    }
     let inherited_port = number("MASTER_PORT").ok().and_then(|port| port.try_into().ok());
-    if *place.launcher == TORCHRUN && inherited_port.is_some() {
+    if place.launcher.sets_torch_variables() && inherited_port.is_some() {
         (own_variable("MASTER_ADDR"), inherited_port)
     } else if *place.launcher == SLURM {
         let ids = number("SLURM_JOB_ID").ok().zip(number("SLURM_STEP_ID").ok());
@@ -23,7 +29,8 @@ pub fn find(place: &Place) -> (Option<String>, Option<u16>) {
         let of_plugin =
             own_variable("MASTER_ADDR").filter(|_| port.is_some() && port == inherited_port);
         let address = if is_alone { Some(LOOPBACK.to_owned()) } else { of_plugin };
-        (address.or_else(|| under_slurm(place)), port)
+        let of_rank_zero = || Some(address_of(&rank_zero::node(place)?));
+        (address.or_else(given_address).or_else(of_rank_zero), port)
     } else if is_alone {
         let port = place.parent.as_ref().map(|parent| port_of_step(parent.pid as u32, 0));
         (Some(LOOPBACK.to_owned()), port)
@@ -32,20 +39,36 @@ pub fn find(place: &Place) -> (Option<String>, Option<u16>) {
     }
 }
 
-/// The step's first node. Only rank 0 can tell that it runs elsewhere, and then says so.
-fn under_slurm(place: &Place) -> Option<String> {
-    let first = hostlist::expand(&own_variable("SLURM_STEP_NODELIST")?).ok()?.into_iter().next()?;
+/// The user's or the launcher's address, and not one that an outer placement has left.
+fn given_address() -> Option<String> {
+    let is_left = leftovers::ours(&own_variable).contains(&"MASTER_ADDR");
+    own_variable("MASTER_ADDR").filter(|address| !is_left && !address.trim().is_empty())
+}
+
+/// In rank 0 of a job on several nodes: warns if the others would wait for it in the wrong place.
+/// An address that is neither loopback nor a node's name is not judged, as this node may have many.
+fn check(place: &Place, given: &str) {
     let own = launcher::node_name();
-    if place.rank == Some(0) && first != own && own_variable("MASTER_ADDR").is_none() {
-        let address = address_of(&own);
-        log::warn!("{own}: rank 0 is not on the step's first node, so set MASTER_ADDR={address}");
-    }
-    Some(address_of(&first))
+    let address = if *place.launcher == SLURM { address_of(&own) } else { own.clone() };
+    let is_node = || slurm_conf().is_some_and(|conf| matches!(conf.node(given), Ok(Some(_))));
+    let fault = if given == own || given == address {
+        return;
+    } else if given == "localhost" || given.parse().is_ok_and(|it: IpAddr| it.is_loopback()) {
+        "cannot serve several nodes"
+    } else if *place.launcher == SLURM && is_node() {
+        "is another node"
+    } else {
+        return;
+    };
+    log::warn!("MASTER_ADDR={given} {fault}: rank 0 runs on {own}; set it to {address}");
 }
 
 /// A node's `NodeAddr`, or its name where slurm.conf cannot be read or has none.
 fn address_of(node: &str) -> String {
-    let conf = SlurmConf::find().and_then(|path| SlurmConf::load(&path).ok());
-    let address = conf.and_then(|conf| conf.node(node).ok()??.address(node));
+    let address = slurm_conf().and_then(|conf| conf.node(node).ok()??.address(node));
     address.unwrap_or_else(|| node.to_owned())
+}
+
+fn slurm_conf() -> Option<SlurmConf> {
+    SlurmConf::load(&SlurmConf::find()?).ok()
 }

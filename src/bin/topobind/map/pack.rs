@@ -12,7 +12,7 @@ use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Each rank's node number or host name, between blanks or commas; what `srun -l hostname` prints; or a host file of Hydra or Open MPI
+    /// Each rank's node number or host name, between blanks or commas; what `srun -l hostname` prints; a host file of Hydra or Open MPI; or a rank file of Open MPI
     #[arg(default_value = "-")]
     file: PathBuf,
     #[command(flatten)]

@@ -1,0 +1,87 @@
+//! The node on which a Slurm step's rank 0 runs.
+//!
+//! It is the step's first node, unless the step is heterogeneous, has an arbitrary layout or follows
+//! the switches. No variable tells it then, so the other nodes' ranks ask the controller.
+
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use topobind_node::slurm::conf::SlurmConf;
+use topobind_node::slurm::hostlist;
+use topobind_node::slurm::release::Release;
+use topobind_node::sys::child;
+use topobind_node::topology::visibility::own_variable;
+
+use crate::launcher::{self, Place};
+
+/// Twice Slurm's usual `MessageTimeout`.
+const DEADLINE: Duration = Duration::from_secs(20);
+const FIRST_TO_FOLLOW_SWITCHES: Release = Release { year: 26, month: 5 };
+
+pub fn node(place: &Place) -> Option<String> {
+    if launcher::slurm_ranks().contains(&0) {
+        return Some(launcher::node_name());
+    }
+    let nodes = hostlist::expand(&own_variable("SLURM_STEP_NODELIST")?).ok()?;
+    let first = nodes.first()?.clone();
+    let is_arbitrary = own_variable("SLURM_DISTRIBUTION").is_some_and(|it| it.starts_with("arbitrary"));
+    if !is_arbitrary && !is_het() && !follows_switches() {
+        return Some(first);
+    }
+    Some(ask(&nodes).unwrap_or_else(|cause| {
+        let text = format!("rank 0 is taken to run on {first}; if not, set MASTER_ADDR: {cause}");
+        super::warn_once(place, &text);
+        first
+    }))
+}
+
+/// Whether the step may have several components.
+pub fn is_het() -> bool {
+    own_variable("SLURM_HET_SIZE").is_some() || of_group("SLURM_JOB_ID", 0).is_some()
+}
+
+fn of_group(name: &str, group: u32) -> Option<String> {
+    own_variable(&format!("{name}_HET_GROUP_{group}"))
+}
+
+fn follows_switches() -> bool {
+    let has_yaml = SlurmConf::find().is_some_and(|it| it.with_file_name("topology.yaml").exists());
+    let has_switches = own_variable("SLURM_TOPOLOGY_ADDR_PATTERN").is_some_and(|it| it != "node");
+    let release = || Release::parse(&sattach(&["--version"]).ok()?);
+    (has_yaml || has_switches) && release() >= Some(FIRST_TO_FOLLOW_SWITCHES)
+}
+
+fn ask(nodes: &[String]) -> Result<String, String> {
+    let step = first_component(nodes).ok_or("the step has no number")?;
+    // Each node has a line such as `Node 1 (n3), 2 task(s): 0 2`.
+    let with_rank_zero = |line: &str| {
+        let (node, tasks) = line.trim_start().strip_prefix("Node ")?.split_once("), ")?;
+        let has_it = tasks.split_once(':')?.1.split_whitespace().any(|rank| rank == "0");
+        Some(node.split_once('(')?.1.to_owned()).filter(|_| has_it)
+    };
+    let node = sattach(&["--layout", &step])?.lines().find_map(with_rank_zero);
+    node.filter(|node| nodes.contains(node)).ok_or(format!("sattach shows no rank 0 in step {step}"))
+}
+
+/// Slurm's name for the step, or for its first component. In a het job each is a job of its own.
+fn first_component(nodes: &[String]) -> Option<String> {
+    let (job, step) = (own_variable("SLURM_JOB_ID")?, own_variable("SLURM_STEP_ID")?);
+    let jobs = (0..).map_while(|group| {
+        Some((of_group("SLURM_JOB_ID", group)?, of_group("SLURM_JOB_NODELIST", group)?))
+    });
+    let jobs: Vec<(String, String)> = jobs.collect();
+    if jobs.iter().all(|(id, _)| *id == job) {
+        return Some(format!("{job}.{step}{}", if is_het() { "+0" } else { "" }));
+    }
+    let is_in_step =
+        |list: &str| hostlist::expand(list).is_ok_and(|own| own.iter().any(|it| nodes.contains(it)));
+    jobs.iter().find(|(_, list)| is_in_step(list)).map(|(job, _)| format!("{job}.{step}"))
+}
+
+fn sattach(arguments: &[&str]) -> Result<String, String> {
+    match child::run(Command::new("sattach").args(arguments).stdin(Stdio::null()), DEADLINE) {
+        Ok(outcome) if outcome.succeeded() => Ok(String::from_utf8_lossy(&outcome.stdout).into()),
+        Ok(outcome) => Err(format!("sattach {}", outcome.describe())),
+        Err(error) => Err(format!("cannot start sattach: {error}")),
+    }
+}
