@@ -12,7 +12,7 @@ use super::problem::Problem;
 use super::solver::{self, Solution};
 use super::split::even_shares;
 use super::{Memory, Nic, Request, SlowestLink, Step, TaskPlan, advice, frameworks};
-use crate::pmix_map::grid::{Grid, GridError};
+use crate::pmix_map::grid::GridError;
 
 /// The most tasks on one node. Slurm allows no more.
 const MAX_TASKS: usize = 65_536;
@@ -100,8 +100,7 @@ pub enum PlanError {
 pub fn plan(topology: &Topology, request: &Request, step: &Step) -> Result<Plan, PlanError> {
     let request = &request.with_preset_keys();
     let mut traffic = Vec::new();
-    if let Some(sides) = request.grid {
-        let grid = Grid::new(sides, request.traffic)?;
+    if let Some(grid) = request.checked_grid().transpose()? {
         grid.check(step.job_tasks.map_or(step.tasks.len() as u64, u64::from))?;
         traffic = grid.traffic_among(&Vec::from_iter(step.tasks.iter().map(|(rank, _)| rank.0)));
     }

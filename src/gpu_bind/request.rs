@@ -13,7 +13,7 @@ use topobind_node::syntax::quoted;
 
 use super::keys::{Choice, Cores, Cpus, Env, Memory, Nic, Preset, View, Weights};
 use super::precedence::Resolved;
-use crate::pmix_map::grid::{Grid, Shape};
+use crate::pmix_map::grid::{Grid, GridError, Shape};
 
 const KEYS: &str = "gpus, view, env, cpus, weights, verbose, for, cores, mem, nic, grid, traffic";
 /// The longest request that is read, in bytes.
@@ -54,7 +54,8 @@ pub struct Request {
     pub nic: Option<Nic>,
     /// The grid that the job's ranks form. It stands for `cores=auto` too.
     pub grid: Option<Shape>,
-    /// The relative bytes along each of the grid's dimensions. All 1 by default.
+    /// The relative bytes along each of the grid's dimensions. By default they are all 1, but
+    /// under `for=torch` and `for=jax` each dimension outweighs all before it.
     pub traffic: Option<Shape>,
     /// What a pair of GPUs costs.
     pub weights: Option<Weights>,
@@ -150,7 +151,13 @@ impl Request {
     /// The ranks' grid with its traffic, if the request has one that the traffic fits.
     #[doc(hidden)]
     pub fn grid(&self) -> Option<Grid> {
-        Grid::new(self.grid?, self.traffic).ok()
+        self.checked_grid()?.ok()
+    }
+
+    pub(super) fn checked_grid(&self) -> Option<Result<Grid, GridError>> {
+        let sides = self.grid?;
+        let is_training = matches!(self.preset, Some(Preset::Torch | Preset::Jax));
+        Some(Grid::new(sides, self.traffic.or(is_training.then(|| sides.rising_traffic()))))
     }
 
     /// Whether the tasks get other CPUs than they came with.

@@ -2,6 +2,7 @@
 //! sends a good one to the nodes.
 
 pub mod directive;
+mod grid;
 mod layout;
 mod options;
 mod rank_zero;
@@ -10,6 +11,7 @@ pub mod scan;
 use std::fmt::Display;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
+use grid::StepGrid;
 use options::{Choice, Given};
 use scan::{Client, Options};
 use topobind_node::topology::visibility::{self, own_variable};
@@ -18,12 +20,11 @@ use super::binding::{Binding, Form};
 use super::daemons;
 use super::ffi::client as host;
 use super::ffi::{Call, Context};
-use super::node::ranks::{GRID_MAP, PMI2_MAP, PMIX_MAP};
+use super::node::ranks::{PMI2_MAP, PMIX_MAP};
 use super::request_variable::{self, Component, GPU_TOTAL, Origin, RANK_ZERO};
 use crate::assignment::leftovers;
 use crate::config::Config;
 use crate::gpu_bind::{Preset, Request, View};
-use crate::pmix_map::grid::Grid;
 
 /// Where Slurm keeps `--gpu-topo` for the commands inside an allocation.
 const INHERITED_OPTION: &str = "_SLURM_SPANK_OPTION_topobind_gpu_topo";
@@ -54,8 +55,7 @@ struct State {
     needs_rank_zero: bool,
     /// The user's own `MASTER_ADDR`, of each component that has one and needs it.
     given_addresses: Vec<String>,
-    /// The step's grid, and why Slurm's layout stays although another may be better.
-    grid: Option<(Grid, Option<String>)>,
+    grid: Option<StepGrid>,
 }
 
 fn state() -> MutexGuard<'static, State> {
@@ -145,13 +145,13 @@ pub fn send(context: Context) {
     if given.chose_per_task {
         host::set_var(CHOSEN, Some("1"));
     }
-    let (request, origin) = state.request(client, &given).unzip();
+    let (mut request, origin) = state.request(client, &given).unzip();
     state.option_is_fresh = false;
     if client == Client::Srun && request.is_some() {
         given.make_way();
     }
     if client == Client::Srun {
-        state.follow_grid(request.as_ref().and_then(Request::grid), &given);
+        state.follow_grid(&mut request, &given);
         state.note_need_for_rank_zero(request.as_ref(), &given);
     }
     let origin = origin.unwrap_or_default();
@@ -165,15 +165,10 @@ pub fn send(context: Context) {
 
 /// When `srun` is about to launch the step. In a het step the call is about one of the components.
 pub fn launch(call: &Call) {
-    let (state, tasks, nodes) = (state(), call.component_tasks(), call.nodes());
-    if let Some((grid, kept)) = &state.grid {
-        // srun's own watchdog process gives the step and the allocation back.
-        if let Some(Err(error)) = tasks.map(|tasks| grid.check(tasks)) {
-            refuse(error);
-        }
-        if let (Some(cause), true) = (kept, nodes != Some(1)) {
-            log::warn!("the grid orders the ranks within nodes, but not across them: {cause}");
-        }
+    let (mut state, tasks, nodes) = (state(), call.component_tasks(), call.nodes());
+    if state.grid.as_ref().is_some_and(|grid| !grid.confirm(tasks, nodes)) {
+        state.sent.iter_mut().for_each(|component| grid::remove_from(&mut component.request));
+        host::set_var(request_variable::VARIABLE, Some(&request_variable::encode(&state.sent)));
     }
     if nodes != Some(1) || state.sent.len() > 1 {
         if state.needs_rank_zero {
@@ -229,23 +224,21 @@ impl State {
         Some(request)
     }
 
-    fn follow_grid(&mut self, grid: Option<Grid>, given: &Given) {
-        if !self.sent.is_empty() && (grid.is_some() || self.grid.is_some()) {
-            refuse("grid= cannot order the ranks of a het step");
-        }
+    fn follow_grid(&mut self, request: &mut Option<Request>, given: &Given) {
+        let grid = request.as_ref().and_then(|request| request.or(&self.site_keys).grid());
         let Some(grid) = grid.filter(|_| !self.runs_daemon()) else { return };
-        let layout = given.parsed().ok_or("this release of Slurm is unknown".to_owned()).and_then(
-            |parsed| {
-                if let Some(Err(error)) = layout::tasks(parsed).map(|tasks| grid.check(tasks)) {
-                    refuse(error);
-                }
-                layout::choose(parsed, &grid)
-            },
-        );
-        if let Ok(Some(map)) = &layout {
-            host::set_var(GRID_MAP, Some(&map.to_string()));
+        let is_typed = match given.choice {
+            Choice::Topo(_) => given.typed,
+            _ => self.scan.has_option,
+        };
+        let groups = given.parsed().and_then(|parsed| parsed.get(c"het-group"));
+        let is_het = !self.sent.is_empty()
+            || host::arguments().iter().any(|word| word == ":")
+            || groups.is_some_and(|groups| groups.contains([',', '-']));
+        self.grid = StepGrid::new(grid, is_typed, is_het, given);
+        if self.grid.is_none() {
+            grid::remove_from(request);
         }
-        self.grid = Some((grid, layout.err()));
     }
 
     fn note_need_for_rank_zero(&mut self, request: Option<&Request>, given: &Given) {

@@ -64,6 +64,18 @@ impl Shape {
         &self.numbers[..self.count]
     }
 
+    /// For a grid of these sides, the traffic under which no saving along the dimensions before one
+    /// is worth another cut of it. Training frameworks number their ranks that way.
+    pub(crate) fn rising_traffic(&self) -> Self {
+        let (mut traffic, mut before) = (*self, 0u32);
+        for bytes in &mut traffic.numbers[..self.count] {
+            // A cut parts as few as one pair of neighbours in each side's length of them.
+            *bytes = before.saturating_mul(*bytes).max(1);
+            before = before.saturating_add(*bytes);
+        }
+        traffic
+    }
+
     fn ranks(&self) -> Option<u32> {
         let product = self.numbers().iter().try_fold(1u32, |all, side| all.checked_mul(*side))?;
         (1..=MAX_RANKS).contains(&product).then_some(product)
@@ -105,6 +117,23 @@ pub enum Kept {
     TooSlow { blocks: usize, nodes: usize },
     #[error(transparent)]
     Grid(#[from] GridError),
+}
+
+impl Kept {
+    /// Fails if Slurm could not carry a step's map. `pmi_limit` says whether it has to fit PMI-2's
+    /// 1,024 bytes.
+    pub fn check_size(map: &ProcessMap, pmi_limit: bool) -> Result<(), Self> {
+        let (text, nodes) = (map.to_string(), map.task_counts().len());
+        let (bytes, blocks) = (text.len(), text.matches('(').count() - 1);
+        let limit = if pmi_limit { PMI_BYTES } else { VARIABLE_BYTES };
+        if blocks as u64 * nodes as u64 > MOST_BLOCKS_TIMES_NODES {
+            Err(Self::TooSlow { blocks, nodes })
+        } else if bytes > limit {
+            Err(Self::TooLong { bytes, limit })
+        } else {
+            Ok(())
+        }
+    }
 }
 
 /// One dimension of a grid, with more than one rank along it.
@@ -190,6 +219,15 @@ impl Grid {
     /// The best layout found for nodes with so many ranks each. No node of it sends more than the
     /// busiest node of the block layout.
     pub fn order(&self, counts: &[u32]) -> Result<Order, GridError> {
+        self.best_order(counts, &|_| true)
+    }
+
+    /// The same among the layouts, each rank's node, that `allows` accepts.
+    fn best_order(
+        &self,
+        counts: &[u32],
+        allows: &dyn Fn(&[u32]) -> bool,
+    ) -> Result<Order, GridError> {
         self.check(counts.iter().copied().map(u64::from).sum::<u64>())?;
         let block = ProcessMap::block(counts)?;
         let mut nodes = block.to_nodes();
@@ -202,11 +240,14 @@ impl Grid {
             strips.fill(counts, &fullest_first, &mut nodes);
             let cut = self.cut(&nodes);
             if cut < least && self.busiest(&nodes, counts.len()) <= busiest {
-                (best, least) = (Some(nodes.clone()), cut);
+                let layout = renumbered(nodes.clone(), counts, &fullest_first);
+                if allows(&layout) {
+                    (best, least) = (Some(layout), cut);
+                }
             }
         }
         let map = match best {
-            Some(nodes) => ProcessMap::from_nodes(&renumbered(nodes, counts, &fullest_first))?,
+            Some(nodes) => ProcessMap::from_nodes(&nodes)?,
             None => block,
         };
         let all = self.axes.iter().map(|axis| axis.bytes).sum::<u64>() * u64::from(self.ranks);
@@ -214,23 +255,34 @@ impl Grid {
         Ok(Order { map, off_node: share(least), block_off_node: share(block_cut) })
     }
 
-    /// The layout for a step, unless Slurm's own is as good or Slurm could not handle it.
-    /// `pmi_limit` says whether the step's map has to fit PMI-2's 1,024 bytes.
-    pub fn for_slurm(&self, counts: &[u32], pmi_limit: bool) -> Result<ProcessMap, Kept> {
-        let Order { map, off_node, block_off_node } = self.order(counts)?;
+    /// The layout for a step, unless Slurm's block layout is as good or Slurm could not carry it.
+    ///
+    /// `levels` has, for each level of the network, the switch of each node. No level carries more
+    /// than under the block layout, in all or at its busiest switch. Rank 0 stays on the first node,
+    /// where job scripts expect it.
+    pub fn for_slurm(
+        &self,
+        counts: &[u32],
+        levels: &[Vec<u32>],
+        pmi_limit: bool,
+    ) -> Result<ProcessMap, Kept> {
+        let load = |nodes: &[u32], level: &[u32]| {
+            let switches: Vec<u32> = nodes.iter().map(|node| level[*node as usize]).collect();
+            let count = level.iter().max().map_or(0, |last| *last as usize + 1);
+            (self.cut(&switches), self.busiest(&switches, count))
+        };
+        self.check(counts.iter().copied().map(u64::from).sum::<u64>())?;
+        let block = ProcessMap::block(counts).map_err(GridError::from)?.to_nodes();
+        let limits: Vec<(u64, u64)> = levels.iter().map(|level| load(&block, level)).collect();
+        let allows = |nodes: &[u32]| {
+            let mut loads = levels.iter().map(|level| load(nodes, level)).zip(&limits);
+            nodes[0] == block[0] && loads.all(|(ours, most)| ours.0 <= most.0 && ours.1 <= most.1)
+        };
+        let Order { map, off_node, block_off_node } = self.best_order(counts, &allows)?;
         if off_node >= block_off_node {
             return Err(Kept::NoGain);
         }
-        let text = map.to_string();
-        let (bytes, blocks, nodes) = (text.len(), text.matches('(').count() - 1, counts.len());
-        let limit = if pmi_limit { PMI_BYTES } else { VARIABLE_BYTES };
-        if blocks as u64 * nodes as u64 > MOST_BLOCKS_TIMES_NODES {
-            Err(Kept::TooSlow { blocks, nodes })
-        } else if bytes > limit {
-            Err(Kept::TooLong { bytes, limit })
-        } else {
-            Ok(map)
-        }
+        Kept::check_size(&map, pmi_limit).map(|()| map)
     }
 
     /// Calls `visit` with runs of ranks' nodes, those of their next neighbours, and their bytes.
@@ -265,6 +317,11 @@ impl Grid {
         });
         sent.into_iter().max().unwrap_or(0)
     }
+}
+
+/// The counts of nodes that share some ranks evenly. The first take what is left over.
+pub fn even_counts(ranks: u32, nodes: u32) -> Vec<u32> {
+    (0..nodes).map(|node| ranks / nodes + u32::from(node < ranks % nodes)).collect()
 }
 
 /// The nodes that have ranks, by falling count and then by rising number.

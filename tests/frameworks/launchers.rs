@@ -1,20 +1,17 @@
 //! `topobind exec` under real launchers, with no plugin. Each runs inside a Slurm step, whose own
 //! local rank must not count.
 
-use std::process::Command;
-
 use crate::cluster::{Cluster, Setup};
-use crate::common::{self, Run};
-use crate::{results, with_python};
+use crate::common;
+use crate::{flags_of, results, with_python};
 
 const STEP: &str = "srun -Q --exclusive -n1 -c64 --gpus=8";
 const EXEC: &str = "topobind exec --topology mi250x";
 
 /// Compiles the MPI program of the Slurm tests against a library.
 fn build(cluster: &Cluster, library: &str) {
-    let flags = Run::of(Command::new("pkg-config").args(["--cflags", "--libs", library]), "");
-    let flags = flags.exits(0).stdout.replace("-I", "-isystem");
-    let flags: Vec<&str> = flags.split_whitespace().collect();
+    let flags = flags_of(library);
+    let flags: Vec<&str> = flags.iter().map(String::as_str).collect();
     common::compile("tests/slurm/programs/mpi_sum.c", &cluster.dir().join("mpi_sum"), &flags);
 }
 

@@ -6,6 +6,7 @@
 use topobind_testkit::{cluster, common};
 
 mod launchers;
+mod mpi;
 mod presets;
 
 use std::process::Command;
@@ -23,6 +24,12 @@ static PROGRAMS: LazyLock<String> = LazyLock::new(|| {
     let mut install = Command::new(common::source("scripts/install-frameworks"));
     Run::of(&mut install, "").exits(0).stdout.trim().to_owned()
 });
+
+/// The compiler's flags for a library that pkg-config knows.
+fn flags_of(library: &str) -> Vec<String> {
+    let flags = Run::of(Command::new("pkg-config").args(["--cflags", "--libs", library]), "");
+    flags.exits(0).stdout.replace("-I", "-isystem").split_whitespace().map(str::to_owned).collect()
+}
 
 /// Runs a script with the frameworks' `python` and this directory's programs at hand.
 #[track_caller]

@@ -2,8 +2,9 @@
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
+use topobind::gpu_bind::Request;
 use topobind::pmix_map::ProcessMap;
-use topobind::pmix_map::grid::{Grid, Kept, Shape};
+use topobind::pmix_map::grid::{Grid, Kept, Shape, even_counts};
 
 use crate::common::{Run, topobind};
 
@@ -65,16 +66,16 @@ fn a_tie_keeps_the_block_layout() {
     // Rows of four and squares of 2x2 both cut half of the links of this torus.
     assert_eq!(order("--grid 4x4 -N4").exits(0).stdout, "(vector,(0,4,4))\n");
     assert_eq!(order("--grid 1x1 -N1").exits(0).stdout, "(vector,(0,1,1))\n");
-    assert_eq!(grid("4x4").for_slurm(&[4; 4], false), Err(Kept::NoGain));
+    assert_eq!(grid("4x4").for_slurm(&[4; 4], &[], false), Err(Kept::NoGain));
 }
 
 #[test]
 fn a_layout_that_slurm_could_not_carry_is_not_offered() {
-    assert!(grid("8x8x8").for_slurm(&[8; 64], true).is_ok());
-    assert!(grid("16x16x16").for_slurm(&[8; 512], false).is_ok());
-    let too_long = grid("16x16x16").for_slurm(&[8; 512], true);
+    assert!(grid("8x8x8").for_slurm(&[8; 64], &[], true).is_ok());
+    assert!(grid("16x16x16").for_slurm(&[8; 512], &[], false).is_ok());
+    let too_long = grid("16x16x16").for_slurm(&[8; 512], &[], true);
     assert!(matches!(too_long, Err(Kept::TooLong { limit: 1023, .. })), "{too_long:?}");
-    let too_slow = grid("128x128x32").for_slurm(&[8; 65_536], false).err();
+    let too_slow = grid("128x128x32").for_slurm(&[8; 65_536], &[], false).err();
     assert!(matches!(too_slow, Some(Kept::TooSlow { nodes: 65_536, .. })), "{too_slow:?}");
 }
 
@@ -104,6 +105,53 @@ fn best_box(sides: &[usize], traffic: &[u64], ranks: usize) -> Option<f64> {
 }
 
 proptest! {
+    #[test]
+    fn a_steps_layout_is_worse_than_block_order_at_no_level(
+        sides in prop::collection::vec(2..=6usize, 2..=3),
+        per_node in 2..=8u32,
+        per_leaf in 1..=5u32,
+        is_scattered: bool,
+    ) {
+        let ranks = sides.iter().product::<usize>() as u32;
+        let nodes = ranks.div_ceil(per_node);
+        let counts = even_counts(ranks, nodes);
+        let leaf = |node| if is_scattered { node % per_leaf } else { node / per_leaf };
+        let leaves: Vec<u32> = (0..nodes).map(leaf).collect();
+        let levels = [leaves.clone(), leaves.iter().map(|leaf| leaf / 2).collect()];
+        let text = Vec::from_iter(sides.iter().map(usize::to_string)).join("x");
+        let map = match grid(&text).for_slurm(&counts, &levels, false) {
+            Err(Kept::NoGain) => return Ok(()),
+            found => found.unwrap(),
+        };
+        prop_assert_eq!((&map.task_counts(), map.node_of(0)), (&counts, Some(0)));
+        for level in &levels {
+            let [ours, blocks] = [&map, &ProcessMap::block(&counts).unwrap()].map(|map| {
+                let switches = Vec::from_iter(map.iter().map(|node| level[node as usize]));
+                sent(&sides, &[1; 3], &switches).0
+            });
+            prop_assert!(ours.iter().sum::<u64>() <= blocks.iter().sum());
+            prop_assert!(ours.iter().max() <= blocks.iter().max());
+        }
+    }
+
+    #[test]
+    fn under_a_frameworks_preset_no_more_of_the_last_dimension_is_cut_than_in_block_order(
+        sides in prop::collection::vec(prop::sample::select(&[1usize, 2, 3, 4, 8, 16][..]), 2..=3),
+        preset in prop::sample::select(&["torch", "jax"][..]),
+        per_node in prop::sample::select(&[4u32, 8][..]),
+    ) {
+        let ranks = sides.iter().product::<usize>() as u32;
+        let counts = even_counts(ranks, ranks.div_ceil(per_node));
+        let text = Vec::from_iter(sides.iter().map(usize::to_string)).join("x");
+        let request: Request = format!("topo:for={preset}:grid={text}").parse().unwrap();
+        let ours = request.grid().unwrap().order(&counts).unwrap().map;
+        let mut last = vec![0; sides.len()];
+        last[sides.len() - 1] = 1;
+        let [ours, blocks] = [ours, ProcessMap::block(&counts).unwrap()]
+            .map(|map| sent(&sides, &last, &map.to_nodes()).0.iter().sum::<u64>());
+        prop_assert!(ours <= blocks);
+    }
+
     #[test]
     fn counts_are_kept_and_neither_block_nor_any_box_does_better(
         axes in prop::collection::vec((1..=8usize, prop::sample::select(&[1u64, 1, 1, 0, 4, 20][..])), 1..=4),

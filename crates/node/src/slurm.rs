@@ -3,8 +3,11 @@
 pub mod conf;
 pub mod controller;
 pub mod hostlist;
+pub mod job;
 #[cfg(feature = "cli")]
 pub mod plugstack;
 pub mod pmix;
 pub mod release;
 mod resources;
+pub mod scontrol;
+pub mod switches;

@@ -48,6 +48,23 @@ pub(crate) fn set_var(name: &str, value: Option<&str>) {
     }
 }
 
+/// Names of nodes in the order into which Slurm sorts them.
+pub(crate) fn sorted_hosts(hosts: &[String]) -> Option<Vec<String>> {
+    type List = *mut c_void;
+    // SAFETY: these are the public functions of Slurm's host lists, with their signatures. The list
+    // and its names are left to the end of the process.
+    unsafe {
+        let create: unsafe extern "C" fn(*const c_char) -> List =
+            host_symbol(c"slurm_hostlist_create")?;
+        let sort: unsafe extern "C" fn(List) = host_symbol(c"slurm_hostlist_uniq")?;
+        let shift: unsafe extern "C" fn(List) -> *mut c_char =
+            host_symbol(c"slurm_hostlist_shift")?;
+        let list = Some(create(c_string(&hosts.join(",")).as_ptr())).filter(|it| !it.is_null())?;
+        sort(list);
+        Some(std::iter::from_fn(|| text(shift(list))).collect())
+    }
+}
+
 /// The client's parsed options.
 pub(crate) struct Parsed {
     opt: *mut c_void,

@@ -14,7 +14,7 @@ use crate::pmix_map::{ProcessMap, parse_task_counts};
 /// Slurm cuts a longer variable, or refuses it.
 const LONGEST_MAP: usize = 120 << 10;
 /// From this release on, Slurm lays tasks out in the order of the network's switches or blocks.
-const FIRST_TO_FOLLOW_NETWORK: Release = Release { year: 26, month: 5 };
+pub const FIRST_TO_FOLLOW_NETWORK: Release = Release { year: 26, month: 5 };
 
 /// The map that Slurm's pmix plugin will publish.
 pub const PMIX_MAP: &str = "SLURM_PMIX_MAPPING_SERV";
@@ -74,6 +74,17 @@ pub fn hosts(call: &Call) -> Option<Vec<String>> {
 /// A map as the value of a variable, if it is short enough.
 pub fn variable(map: &ProcessMap) -> Option<String> {
     Some(map.to_string()).filter(|text| text.len() <= LONGEST_MAP)
+}
+
+/// Once the hints are saved: takes the traces of a grid's layout out of the tasks' environment.
+pub(crate) fn finish_grid(call: &Call) {
+    let Some(map) = call.take_var(GRID_MAP) else { return };
+    // A step started from a task would take Slurm's word on our layout for its user's wish.
+    call.set_var("SLURM_DISTRIBUTION", None);
+    // For an arbitrary layout, older releases tell PMI-2 that each rank is alone on its node.
+    if call.var(PMI2_MAP).is_some() {
+        call.set_var(PMI2_MAP, Some(&map));
+    }
 }
 
 /// What may tell the layout of the other nodes: text from the job's environment.

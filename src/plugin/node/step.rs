@@ -12,7 +12,7 @@ use topobind_node::sys::store::Store;
 use topobind_node::topology::visibility::StepVariables;
 use topobind_node::weak_links;
 
-use super::ranks::{GRID_MAP, LayoutHints, PMIX_MAP};
+use super::ranks::{self, LayoutHints, PMIX_MAP};
 use super::shared_file::SharedFile;
 use super::snapshot;
 use super::warnings::OncePerNode;
@@ -123,9 +123,8 @@ pub(crate) fn prepare(call: &Call) {
         true => (LayoutHints::of_step(var), call.config().0.defaults),
         false => Default::default(),
     };
-    // A step started from a task would take Slurm's word on our layout for its user's wish.
-    if asks && call.take_var(GRID_MAP).is_some() {
-        call.set_var("SLURM_DISTRIBUTION", None);
+    if asks {
+        ranks::finish_grid(call);
     }
     if asks || variables.count() > 0 || prepared.is_some() {
         let _ =

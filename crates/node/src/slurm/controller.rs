@@ -1,27 +1,22 @@
 //! Asking Slurm's controller about one node, through `scontrol` and never for long.
 
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
+use super::scontrol::Scontrol;
+pub use super::scontrol::{ControllerError, own_bin_dir};
 use super::{hostlist, resources};
 use crate::idset::IdSet;
 use crate::syntax::quoted;
-use crate::sys::child;
 
 /// The longest wait for the controller over one matter.
 pub const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Why the controller gave no answer.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct ControllerError(String);
-
 /// The way to the controller.
 #[derive(Clone, Debug)]
 pub struct Controller {
-    scontrol: PathBuf,
-    slurm_conf: Option<PathBuf>,
+    scontrol: Scontrol,
     node: String,
 }
 
@@ -30,11 +25,6 @@ pub fn is_node_name(name: &str) -> bool {
     let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
     let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
     plain && starts_well && name.len() <= 128 && !name.eq_ignore_ascii_case("ALL")
-}
-
-/// The `bin` of the running program's prefix. In a prolog that is Slurm's.
-pub fn own_bin_dir() -> Option<PathBuf> {
-    Some(std::env::current_exe().ok()?.ancestors().nth(2)?.join("bin"))
 }
 
 impl Controller {
@@ -48,15 +38,7 @@ impl Controller {
         if !is_node_name(node) {
             return Err(ControllerError(format!("{} is not a node's name", quoted(node))));
         }
-        let system = ["/usr/local/bin", "/usr/bin"].map(PathBuf::from);
-        let dirs = std::env::split_paths(path).chain(own_bin_dir()).chain(system);
-        let mut files = dirs.filter(|dir| dir.is_absolute()).map(|dir| dir.join("scontrol"));
-        let missing = || ControllerError("scontrol is not on the PATH".to_owned());
-        Ok(Self {
-            scontrol: files.find(|file| file.is_file()).ok_or_else(missing)?,
-            slurm_conf: slurm_conf.and_then(|path| std::path::absolute(path).ok()),
-            node: node.to_owned(),
-        })
+        Ok(Self { scontrol: Scontrol::find(slurm_conf, path)?, node: node.to_owned() })
     }
 
     /// The same with this process's `PATH`.
@@ -70,7 +52,7 @@ impl Controller {
 
     /// What the controller knows of the node now.
     pub fn status(&self, until: Instant) -> Result<NodeStatus, ControllerError> {
-        let text = self.scontrol(&["--details", "show", "node", &self.node], until)?;
+        let text = self.scontrol.ask(&["--details", "show", "node", &self.node], until)?;
         let unknown = || ControllerError(format!("scontrol shows no state for {}", self.node));
         NodeStatus::parse(&text).ok_or_else(unknown)
     }
@@ -82,26 +64,14 @@ impl Controller {
         known: &IdSet,
         until: Instant,
     ) -> Result<IdSet, ControllerError> {
-        let text = self.scontrol(&["--details", "show", "job", &job.to_string()], until)?;
+        let text = self.scontrol.ask(&["--details", "show", "job", &job.to_string()], until)?;
         let unclear = || ControllerError("scontrol does not show them beyond doubt".to_owned());
         gpus_of_job(&text, &self.node, known).ok_or_else(unclear)
     }
 
     pub fn update(&self, settings: &[&str], until: Instant) -> Result<(), ControllerError> {
         let name = format!("NodeName={}", self.node);
-        self.scontrol(&[&["update", &name], settings].concat(), until).map(drop)
-    }
-
-    fn scontrol(&self, args: &[&str], until: Instant) -> Result<String, ControllerError> {
-        let mut command = child::clean_command(&self.scontrol);
-        command.args(args).envs(self.slurm_conf.iter().map(|path| ("SLURM_CONF", path)));
-        match child::run(&mut command, until.saturating_duration_since(Instant::now())) {
-            Ok(outcome) if outcome.succeeded() => {
-                Ok(String::from_utf8_lossy(&outcome.stdout).into())
-            }
-            Ok(outcome) => Err(ControllerError(format!("scontrol {}", outcome.describe()))),
-            Err(error) => Err(ControllerError(format!("cannot start scontrol: {error}"))),
-        }
+        self.scontrol.ask(&[&["update", &name], settings].concat(), until).map(drop)
     }
 }
 

@@ -1,7 +1,7 @@
 //! `topobind map order`.
 
 use serde::Serialize;
-use topobind::pmix_map::grid::{Grid, Order, Shape};
+use topobind::pmix_map::grid::{self, Grid, Order, Shape};
 use topobind::pmix_map::{MAX_NODES, parse_task_counts};
 
 use super::pack::{DialectName, Packed, Text};
@@ -79,5 +79,5 @@ fn even_counts(ranks: u32, nodes: u32) -> Result<Vec<u32>, Failure> {
             "{nodes} nodes are more than the grid's {ranks} ranks"
         )));
     }
-    Ok((0..nodes).map(|node| ranks / nodes + u32::from(node < ranks % nodes)).collect())
+    Ok(grid::even_counts(ranks, nodes))
 }
