@@ -39,7 +39,7 @@ impl Assignment {
     /// That of a plan's task, which starts with the variables `var`.
     pub fn new(plan: &Plan, local_rank: usize, var: &dyn Fn(&str) -> Option<String>) -> Self {
         let task = &plan.tasks[local_rank];
-        let stale = leftovers::of_placement(var).into_iter().map(|name| (name, None));
+        let stale = leftovers::of_placement(var).into_iter();
         let record = (leftovers::RECORD, Some(leftovers::record(&task.env, var)));
         let variables = stale.chain(task.env.clone()).chain([record]);
         Self {

@@ -15,14 +15,15 @@ pub(super) const RECORD: &str = "TOPOBIND_VISIBLE";
 /// What a placed task has of ours, whatever its request.
 const ALWAYS: [&str; 5] = [GPUS, "TOPOBIND_DEVICES", "TOPOBIND_PCI", "TOPOBIND_NIC", RECORD];
 
-/// Our own variables, and those of libraries and frameworks that a placement added.
-pub fn ours(var: &dyn Fn(&str) -> Option<String>) -> Vec<&'static str> {
-    of_placement(var).into_iter().chain([PROCESS_MAP]).collect()
+/// Our own variables, and those of libraries and frameworks that a placement set. Each comes with
+/// the value to put back, or with `None` if it is to be unset.
+pub fn ours(var: &dyn Fn(&str) -> Option<String>) -> Vec<(&'static str, Option<String>)> {
+    of_placement(var).into_iter().chain([(PROCESS_MAP, None)]).collect()
 }
 
 /// The same without the process map, which stays true for as long as the step does.
-pub(super) fn of_placement(var: &dyn Fn(&str) -> Option<String>) -> Vec<&'static str> {
-    ALWAYS.into_iter().chain(gpu_bind::left_by_outer_step(var)).collect()
+pub(super) fn of_placement(var: &dyn Fn(&str) -> Option<String>) -> Vec<(&'static str, Option<String>)> {
+    ALWAYS.into_iter().map(|name| (name, None)).chain(gpu_bind::left_by_outer_step(var)).collect()
 }
 
 /// Whether an environment comes from a placed task.

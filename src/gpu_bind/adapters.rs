@@ -1,4 +1,6 @@
-//! `nic=near`: a network port for each GPU of each task, and the variables that name it.
+//! `nic=near`: the network ports of each task, and the variables that name them.
+
+mod dealing;
 
 use topobind_node::topology::{
     Adapter, AdapterKind, Candidate, GpuIndex, Port, PortState, Topology,
@@ -6,24 +8,29 @@ use topobind_node::topology::{
 
 use super::Step;
 use super::environment::{Variables, list};
-use super::inherited::{CRAY_MAPPING, CRAY_POLICY, CXI_DEVICES, Inherited, UCX_DEVICES};
+use super::inherited::{CRAY_MAPPING, CRAY_MPICH, CRAY_POLICY, CXI_DEVICES, Inherited, MAPPED, UCX_DEVICES};
 
 /// Every task gets Cray MPICH's list of all tasks, so it is left out for more than this.
 const MOST_MAPPED_TASKS: usize = 1024;
+/// UCX aborts on a longer list.
+const MOST_UCX_DEVICES: usize = 64;
 
 /// The ports of a node's tasks.
 pub(super) struct Ports<'a> {
     adapters: &'a [Adapter],
     /// For each task, in the order of its GPUs.
     chosen: Vec<Vec<Candidate>>,
+    /// What UCX could use beside the RDMA ports.
+    other_devices: Vec<String>,
     cray_mapping: Option<String>,
+    /// Whether libfabric's list of Slingshot adapters is narrowed to each task's.
+    narrows_cxi: bool,
     /// The note, if a task has no port and the user's list is not to blame.
     pub(super) fault: Option<String>,
 }
 
 impl<'a> Ports<'a> {
-    /// Gives each GPU of each task the least used of its nearest ports. Whatever cannot be done is
-    /// said in `notes`.
+    /// Gives each task the ports of its GPUs. Whatever cannot be done is said in `notes`.
     pub(super) fn choose(
         topology: &'a Topology,
         step: &Step,
@@ -31,51 +38,15 @@ impl<'a> Ports<'a> {
         notes: &mut Vec<String>,
     ) -> Self {
         let (adapters, inherited) = (topology.adapters(), &step.inherited);
-        let mut candidates: Vec<Option<Vec<Candidate>>> = vec![None; topology.gpus().len()];
-        for gpu in tasks.iter().copied().flatten() {
-            candidates[gpu.0].get_or_insert_with(|| {
-                topology.candidate_ports(*gpu, |adapter, port| is_allowed(inherited, adapter, port))
-            });
-        }
-        let candidates_of = |gpu: GpuIndex| candidates[gpu.0].as_deref().unwrap_or_default();
-
-        let mut picks: Vec<Vec<Option<Candidate>>> =
-            tasks.iter().map(|gpus| vec![None; gpus.len()]).collect();
-        // For each adapter, how many tasks use each of its ports.
-        let mut users: Vec<Vec<(u32, usize)>> = vec![Vec::new(); adapters.len()];
-        let most = candidates.iter().flatten().map(Vec::len).max().unwrap_or(0);
-        // GPUs with the least choice go first, so that the others can make up for them.
-        for count in 1..=most {
-            for (task, gpus) in tasks.iter().enumerate() {
-                for (at, gpu) in gpus.iter().enumerate() {
-                    let options = candidates_of(*gpu);
-                    let is_partition = at > 0 && topology.same_package(gpus[at - 1], *gpu);
-                    if options.len() != count || is_partition {
-                        continue;
-                    }
-                    let usual = topology.gpu(*gpu).nic.as_ref();
-                    let price = |option: &&Candidate| {
-                        let ports = &users[option.adapter];
-                        let of_port = ports.iter().find(|(port, _)| *port == option.port.number);
-                        let of_adapter: usize = ports.iter().map(|(_, tasks)| tasks).sum();
-                        let is_usual = Some(&adapters[option.adapter].name) == usual;
-                        (of_adapter, of_port.map_or(0, |(_, tasks)| *tasks), !is_usual)
-                    };
-                    let pick = options.iter().min_by_key(price).copied();
-                    let same = |other: &Candidate| pick.is_some_and(|pick| is_same(&pick, other));
-                    if let Some(pick) = pick
-                        && !picks[task].iter().flatten().any(same)
-                    {
-                        count_user(&mut users[pick.adapter], pick.port.number);
-                        picks[task][at] = Some(pick);
-                    }
-                }
-            }
-        }
-
-        let chosen: Vec<Vec<Candidate>> =
-            picks.into_iter().map(|picks| picks.into_iter().flatten().collect()).collect();
-        let mut ports = Self { adapters, chosen, cray_mapping: None, fault: None };
+        let network = topology.job_network(|adapter, port| is_allowed(inherited, adapter, port));
+        let mut ports = Self {
+            adapters,
+            chosen: dealing::deal(topology, &network, tasks),
+            other_devices: other_devices(adapters, step),
+            cray_mapping: None,
+            narrows_cxi: true,
+            fault: None,
+        };
         if ports.chosen.iter().any(Vec::is_empty) {
             let note = format!("no adapter was chosen: {}", why_none(adapters, inherited));
             let has_lost_port = |adapter: &Adapter| {
@@ -92,22 +63,30 @@ impl<'a> Ports<'a> {
         }
         let on_slingshot = |own: &Vec<Candidate>| ports.cxi_number(own).is_some();
         if ports.chosen.iter().all(on_slingshot) {
-            if inherited.get(CRAY_MAPPING).is_some() {
-                notes.push(format!("no adapter was chosen, because {CRAY_MAPPING} is set"));
-                ports.chosen.iter_mut().for_each(Vec::clear);
-            } else if tasks.len() > MOST_MAPPED_TASKS {
-                notes.push(format!("{CRAY_MAPPING} is not set for over {MOST_MAPPED_TASKS} tasks"));
-            } else if step.one_of.is_none() {
-                ports.cray_mapping = Some(ports.mapping());
-            }
+            ports.tell_cray_mpich(step, notes);
         }
         ports
     }
 
-    /// The number of a task's first Slingshot adapter.
+    /// Cray MPICH numbers the adapters that libfabric shows it, so its mapping holds only while
+    /// libfabric's list is whole. Where the user has cut that list, narrowing it further is enough.
+    fn tell_cray_mpich(&mut self, step: &Step, notes: &mut Vec<String>) {
+        let is_set = |name: &str| step.inherited.get(name).is_some();
+        if let Some(name) = [CRAY_MAPPING, CRAY_POLICY].into_iter().find(|name| is_set(name)) {
+            notes.push(format!("no adapter was chosen, because {name} is set"));
+            self.chosen.iter_mut().for_each(Vec::clear);
+        } else if self.chosen.len() > MOST_MAPPED_TASKS {
+            notes.push(format!("{CRAY_MAPPING} is not set for over {MOST_MAPPED_TASKS} tasks"));
+        } else if step.one_of.is_none() && !is_set(CXI_DEVICES) {
+            self.cray_mapping = Some(self.mapping());
+            self.narrows_cxi = !is_set(CRAY_MPICH);
+        }
+    }
+
+    /// The lowest number among a task's Slingshot adapters, which is also libfabric's first choice.
     fn cxi_number(&self, own: &[Candidate]) -> Option<usize> {
-        let name = own.iter().find_map(|it| self.adapters[it.adapter].cxi.as_deref())?;
-        name.strip_prefix("cxi")?.parse().ok()
+        let names = own.iter().filter_map(|it| self.adapters[it.adapter].cxi.as_deref());
+        names.filter_map(|name| name.strip_prefix("cxi")?.parse().ok()).min()
     }
 
     /// Cray MPICH's `adapter:local ranks;...`. It takes one adapter a rank.
@@ -136,15 +115,18 @@ impl<'a> Ports<'a> {
                 None => ucx.push(format!("{}:{}", adapter.name, port.number)),
             }
         }
-        for (variable, items) in
-            [("TOPOBIND_NIC", &names), (UCX_DEVICES, &ucx), (CXI_DEVICES, &cxi)]
-        {
-            if !items.is_empty() {
-                env.insert(variable, Some(items.join(",")));
+        let devices = ucx.iter().chain(&self.other_devices).take(MOST_UCX_DEVICES);
+        for (variable, value) in [
+            ("TOPOBIND_NIC", list(&names)),
+            (UCX_DEVICES, list(devices).filter(|_| !ucx.is_empty())),
+            (CXI_DEVICES, list(&cxi).filter(|_| self.narrows_cxi)),
+        ] {
+            if value.is_some() {
+                env.insert(variable, value);
             }
         }
         if let Some(mapping) = &self.cray_mapping {
-            env.insert(CRAY_POLICY, Some("USER".to_owned()));
+            env.insert(CRAY_POLICY, Some(MAPPED.to_owned()));
             env.insert(CRAY_MAPPING, Some(mapping.clone()));
         }
         ucx.extend(cxi);
@@ -152,15 +134,27 @@ impl<'a> Ports<'a> {
     }
 }
 
-fn is_same(a: &Candidate, b: &Candidate) -> bool {
-    (a.adapter, a.port.number) == (b.adapter, b.port.number)
+/// What the user's list, or else the node, offers UCX beside the ports that the topology knows.
+fn other_devices(adapters: &[Adapter], step: &Step) -> Vec<String> {
+    let given = step.inherited.get(UCX_DEVICES).unwrap_or("all");
+    let (items, excludes) = items(given);
+    if excludes || items.clone().any(|item| item == "all") {
+        let is_left = |name: &&String| !excludes || items.clone().all(|item| item != name.as_str());
+        return step.interfaces.iter().filter(is_left).cloned().collect();
+    }
+    let is_port = |item: &str| {
+        let is_named = |it: &Adapter| item.split(':').next() == Some(it.name.as_str());
+        adapters.iter().any(|it| it.kind != AdapterKind::Other && it.cxi.is_none() && is_named(it))
+    };
+    // No device has a semicolon in its name, and the record of the lists is divided at one.
+    let is_other = |item: &&str| !item.is_empty() && !item.contains(';') && !is_port(item);
+    items.filter(is_other).map(str::to_owned).collect()
 }
 
-fn count_user(ports: &mut Vec<(u32, usize)>, number: u32) {
-    match ports.iter_mut().find(|(port, _)| *port == number) {
-        Some((_, tasks)) => *tasks += 1,
-        None => ports.push((number, 1)),
-    }
+/// The items of a list, and whether it stands for all devices but these.
+fn items(list: &str) -> (impl Iterator<Item = &str> + Clone, bool) {
+    let excluded = list.trim().strip_prefix('^');
+    (excluded.unwrap_or(list).split(',').map(str::trim), excluded.is_some())
 }
 
 /// Whether a library can be told to use the port, and the list that it was given leaves it that.
@@ -182,8 +176,8 @@ pub fn list_allows(list: &str, adapter: &Adapter, port: &Port) -> bool {
         let known = adapter.cxi.as_deref().unwrap_or(&adapter.name);
         item == "all" || name == known && number.is_none_or(|it| it.parse() == Ok(port.number))
     };
-    let excluded = list.trim().strip_prefix('^');
-    excluded.unwrap_or(list).split(',').map(str::trim).any(is_named) == excluded.is_none()
+    let (mut items, excludes) = items(list);
+    items.any(is_named) != excludes
 }
 
 fn why_none(adapters: &[Adapter], inherited: &Inherited) -> String {

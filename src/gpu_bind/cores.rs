@@ -71,9 +71,12 @@ impl<'a> Shares<'a> {
         if !localities.any_known() {
             return Err("the topology does not say which CPUs are near the GPUs".to_owned());
         }
-        let (cores, least_cpus) = due(step, request);
-        let cpus = if cores.is_some() { step.pool() } else { step.cpus_of_tasks() };
-        let mut units = Units::cores(&cpus, topology.cores());
+        let (cores, least_cpus) = due(topology, step, request);
+        let cpus = match cores {
+            Some(cores) => pool::to_deal(topology, step.pool(), (cores, least_cpus), step.tasks.len()),
+            None => step.cpus_of_tasks(),
+        };
+        let mut units = Units::cores(&cpus, topology);
         // Under `cpus=near`, a task whose CPUs are unknown stays so.
         let takes = |task: &usize| cores.is_some() || !step.tasks[*task].1.is_empty();
         let tasks: Vec<usize> = (0..step.tasks.len()).filter(takes).collect();
@@ -289,9 +292,11 @@ impl<'a> Shares<'a> {
 
 /// The key `cores` that is to be followed, and the fewest CPUs that a task may get under it. Where
 /// only the place of the cores is left open, there is no key, as under `cpus=near`.
-fn due(step: &Step, request: &Request) -> (Option<Cores>, usize) {
+fn due(topology: &Topology, step: &Step, request: &Request) -> (Option<Cores>, usize) {
     let asked = request.resolved.cpus_per_task;
-    if request.cores != Some(Cores::Auto) || !request.resolved.keeps_count {
+    // Ranks wait for the slowest, so several do better without slow cores than with their share.
+    let avoids_slow = asked.is_none() && step.tasks.len() > 1 && step.pool().overlap(topology.slow_cpus()) > 0;
+    if request.cores != Some(Cores::Auto) || !request.resolved.keeps_count || avoids_slow {
         return (request.cores, asked.unwrap_or(0));
     }
     let counts = || step.tasks.iter().map(|(_, cpus)| cpus.len());

@@ -1,7 +1,7 @@
 //! The variables of libraries and frameworks: which a task came with, and which topobind added.
 //!
 //! A step that starts inside a placed task inherits that task's variables. They must not pass for
-//! the user's own choice, so [`ADDED`] lists them.
+//! the user's own choice, so [`ADDED`] lists them, and [`NARROWED`] keeps the lists that the user gave.
 
 use super::environment::{Variables, list};
 
@@ -9,11 +9,18 @@ pub(super) const UCX_DEVICES: &str = "UCX_NET_DEVICES";
 pub(super) const CXI_DEVICES: &str = "FI_CXI_DEVICE_NAME";
 pub(super) const CRAY_POLICY: &str = "MPICH_OFI_NIC_POLICY";
 pub(super) const CRAY_MAPPING: &str = "MPICH_OFI_NIC_MAPPING";
+/// The policy under which Cray MPICH follows a mapping.
+pub(super) const MAPPED: &str = "USER";
+/// Cray MPICH's environment module sets it.
+pub(super) const CRAY_MPICH: &str = "CRAY_MPICH_VERSION";
 pub(super) const MASTER_ADDR: &str = "MASTER_ADDR";
 pub(super) const MASTER_PORT: &str = "MASTER_PORT";
 
 const ADDED: &str = "TOPOBIND_ADDED";
-const OURS: [&str; 3] = [ADDED, "TOPOBIND_CPUS", "TOPOBIND_NUMA"];
+/// Each list of adapters, and the record of it: `OURS;THE USER'S`.
+const NARROWED: [(&str, &str); 2] =
+    [(UCX_DEVICES, "TOPOBIND_UCX_LISTS"), (CXI_DEVICES, "TOPOBIND_CXI_LISTS")];
+const OURS: [&str; 5] = [ADDED, NARROWED[0].1, NARROWED[1].1, "TOPOBIND_CPUS", "TOPOBIND_NUMA"];
 
 /// Those of `for=torch`, which torchrun also sets.
 #[doc(hidden)]
@@ -21,20 +28,24 @@ pub const TORCH_VARIABLES: [&str; 6] =
     ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", MASTER_ADDR, MASTER_PORT];
 
 /// Those that a user may set to steer the plan.
-const STEERING: [&str; 5] = [UCX_DEVICES, CXI_DEVICES, CRAY_MAPPING, MASTER_ADDR, MASTER_PORT];
+const STEERING: [&str; 6] = [UCX_DEVICES, CXI_DEVICES, CRAY_POLICY, CRAY_MAPPING, MASTER_ADDR, MASTER_PORT];
 /// Those that a plan sets whatever they held.
-const OVERWRITTEN: [&str; 6] =
-    [CRAY_POLICY, "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "JAX_LOCAL_DEVICE_IDS"];
+const OVERWRITTEN: [&str; 5] =
+    ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "JAX_LOCAL_DEVICE_IDS"];
 
-/// The values that the user or the site gave the [`STEERING`] variables.
+/// The values that the user or the site gave the [`STEERING`] variables, and [`CRAY_MPICH`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Inherited(Vec<(&'static str, String)>);
 
 impl Inherited {
     pub(super) fn read(var: &dyn Fn(&str) -> Option<String>) -> Self {
-        let added = left_by_outer_step(var);
-        let given = STEERING.into_iter().filter(|name| !added.contains(name));
-        let values = given.filter_map(|name| Some((name, var(name)?)));
+        let restored = left_by_outer_step(var);
+        let given = |name: &str| match restored.iter().find(|(known, _)| *known == name) {
+            Some((_, value)) => value.clone(),
+            None => var(name),
+        };
+        let values =
+            STEERING.into_iter().chain([CRAY_MPICH]).filter_map(|name| Some((name, given(name)?)));
         Self(values.filter(|(_, value)| !value.trim().is_empty()).collect())
     }
 
@@ -42,22 +53,39 @@ impl Inherited {
         self.0.iter().find(|(known, _)| *known == name).map(|(_, value)| value.as_str())
     }
 
-    /// Lists in a task's variables those that it did not come with.
+    /// Lists in a task's variables those that it did not come with, and records its lists.
     pub(super) fn mark_added(&self, env: &mut Variables) {
         let is_added = |name: &&str| env.contains_key(name) && self.get(name).is_none();
         if let Some(names) = list(STEERING.into_iter().chain(OVERWRITTEN).filter(is_added)) {
             env.insert(ADDED, Some(names));
         }
+        for (name, record) in NARROWED {
+            if let Some(Some(ours)) = env.get(name) {
+                let lists = format!("{ours};{}", self.get(name).unwrap_or_default());
+                env.insert(record, Some(lists));
+            }
+        }
     }
 }
 
 /// The variables about cores, adapters and frameworks that an enclosing placement may have left in
-/// an environment, and that are false for a task that is started from it.
-pub(crate) fn left_by_outer_step(var: &dyn Fn(&str) -> Option<String>) -> Vec<&'static str> {
+/// an environment, and that are false for a task that is started from it. Each comes with the value
+/// that the user had given it, if any. One that the task has changed since is not among them.
+pub(crate) fn left_by_outer_step(
+    var: &dyn Fn(&str) -> Option<String>,
+) -> Vec<(&'static str, Option<String>)> {
     let added = var(ADDED).unwrap_or_default();
+    let restored = |name: &'static str| {
+        let record = NARROWED.iter().find(|(list, _)| *list == name).and_then(|it| var(it.1));
+        if let Some((ours, users)) = record.as_ref().and_then(|record| record.split_once(';')) {
+            let users = Some(users.to_owned()).filter(|users| !users.is_empty());
+            return (var(name)? == ours).then_some((name, users));
+        }
+        let is_changed = name == CRAY_POLICY && var(name).is_some_and(|policy| policy != MAPPED);
+        (!is_changed && added.split(',').any(|item| item == name)).then_some((name, None))
+    };
     let known = STEERING.into_iter().chain(OVERWRITTEN);
-    let listed = known.filter(|name| added.split(',').any(|item| item == *name));
-    listed.chain(OURS).collect()
+    known.filter_map(restored).chain(OURS.map(|name| (name, None))).collect()
 }
 
 /// Whether a plan may set a variable about cores, adapters or frameworks.

@@ -278,11 +278,13 @@ impl Plan {
             self.note(format!("the memory policy stays as it is: {cause}"), true);
         }
         for task in self.tasks.iter_mut().filter(|task| !task.numa.is_empty()) {
+            let near: Vec<u32> =
+                task.numa.iter().filter_map(|id| topology.memory_node(*id)).collect();
             let named = topology.numa().iter().filter(|node| {
-                task.numa.contains(&node.id) || memory == Memory::Bind && node.memory_only
+                near.contains(&node.id) || memory == Memory::Bind && node.memory_only
             });
             task.memory_nodes = named.map(|node| node.id).collect();
-            task.memory = memory;
+            task.memory = if task.memory_nodes.is_empty() { Memory::Keep } else { memory };
         }
     }
 

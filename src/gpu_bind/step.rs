@@ -42,6 +42,8 @@ pub struct Step {
     pub(super) job_tasks: Option<u32>,
     pool: Option<IdSet>,
     pub(super) inherited: Inherited,
+    /// See [`Self::interfaces`].
+    pub(super) interfaces: Vec<String>,
     /// The address of rank 0, and a port for it.
     pub(super) rendezvous: (Option<String>, Option<u16>),
     /// See [`Self::runs_on`].
@@ -116,6 +118,14 @@ impl Step {
     #[must_use]
     pub fn environment(mut self, var: impl Fn(&str) -> Option<String>) -> Self {
         self.inherited = Inherited::read(&var);
+        self
+    }
+
+    /// Names the node's network interfaces that carry TCP. `nic=near` lists them beside a task's
+    /// ports, since UCX uses no device that its list leaves out.
+    #[must_use]
+    pub fn interfaces(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.interfaces = names.into_iter().map(Into::into).collect();
         self
     }
 

@@ -84,6 +84,7 @@ fn unsafe_code_is_allowed_only_at_the_boundaries_to_slurm_drivers_and_the_kernel
     let boundaries = [
         "crates/gpu/src/driver.rs",
         "crates/node/src/sys/fork.rs",
+        "crates/node/src/sys/interfaces.rs",
         "crates/node/src/sys/placement.rs",
         "src/plugin/ffi.rs",
     ];

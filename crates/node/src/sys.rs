@@ -3,6 +3,7 @@
 pub mod cgroup;
 pub mod child;
 pub mod fork;
+pub mod interfaces;
 pub mod placement;
 pub mod privileges;
 pub mod stamp;

@@ -15,6 +15,7 @@ use std::process::Command;
 use cpus::Cpus;
 use topobind::assignment::{self, Assignment};
 use topobind::gpu_bind::{self, Cores, LauncherOptions, Preset, Rank, Request, Step};
+use topobind_node::sys::interfaces;
 use topobind_node::sys::placement::{self, MemoryPolicy};
 use topobind_node::sys::store::{self, Store};
 use topobind_node::topology::visibility::{Visibility, own_variable};
@@ -131,6 +132,7 @@ impl Placer<'_> {
         let size = place.size.or(self.request.grid().map(|grid| grid.ranks()));
         let step = step.job_tasks(size.unwrap_or(0).max(place.local_size));
         let step = step.environment(own_variable).rendezvous(address, port);
+        let step = step.interfaces(interfaces::for_tcp());
 
         let plan = gpu_bind::plan(node, &self.request, &step)?;
         plan.notes.iter().chain(&plan.advice).for_each(|note| warn_once(place, note));

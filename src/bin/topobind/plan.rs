@@ -10,6 +10,7 @@ use serde::Serialize;
 use topobind::gpu_bind::{self, Plan, Rank, Request, Step};
 use topobind::picture;
 use topobind_node::idset::IdSet;
+use topobind_node::sys::interfaces;
 use topobind_node::sys::store::{self, Store};
 use topobind_node::topology::visibility::own_variable;
 use topobind_node::topology::{GpuIndex, Topology};
@@ -162,6 +163,9 @@ impl Args {
             .require(self.require.iter().flat_map(indices))
             .environment(own_variable)
             .rendezvous(Some("localhost".to_owned()), Some(TORCH_PORT));
+        if self.node.sources().is_empty() {
+            step = step.interfaces(interfaces::for_tcp());
+        }
         if let Some(cpus) = &self.cpus {
             masks::check_pool(&node, cpus)?;
             step = step.cpus(cpus.clone());

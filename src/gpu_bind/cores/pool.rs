@@ -1,14 +1,56 @@
 //! The CPUs to allocate, sorted by what tells them apart.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use topobind_node::idset::IdSet;
 use topobind_node::topology::Topology;
 
+use crate::gpu_bind::Cores;
 use crate::gpu_bind::locality::Localities;
 
 /// The most NUMA nodes that are told apart. Further ones count as one, with the CPUs of no node.
 const MOST_NODES: usize = 63;
+
+/// The CPUs that `cores=` deals out to so many tasks. Ranks wait for the slowest of them, so a
+/// hybrid processor's slow cores stay out if the others are enough.
+pub(super) fn to_deal(topology: &Topology, cpus: IdSet, (cores, least_cpus): (Cores, usize), tasks: usize) -> IdSet {
+    if cpus.overlap(topology.slow_cpus()) == 0 {
+        return cpus;
+    }
+    let fast = cpus.difference(topology.slow_cpus());
+    let needed = match cores {
+        Cores::Each(each) => each.saturating_mul(tasks),
+        // A few fast cores do less than many slow ones.
+        Cores::Auto => tasks.max(Units::cores(&cpus, topology).len().div_ceil(3)),
+    };
+    let is_enough = Units::cores(&fast, topology).len() >= needed && fast.len() / tasks >= least_cpus;
+    if is_enough { fast } else { cpus }
+}
+
+/// The node's cores. Where a source has only lists such as `0-63,128-191`, they follow from Linux's
+/// habit of numbering all second threads after the first ones.
+fn cores_of(topology: &Topology) -> Cow<'_, [IdSet]> {
+    if !topology.cores().is_empty() {
+        return Cow::Borrowed(topology.cores());
+    }
+    let (mut pairs, mut has_gap) = (Vec::new(), false);
+    for node in topology.numa().iter().filter(|node| !node.cpus.is_empty()) {
+        let cpus: Vec<u32> = node.cpus.iter().collect();
+        if !cpus.len().is_multiple_of(2) {
+            return Cow::default();
+        }
+        let (first, second) = cpus.split_at(cpus.len() / 2);
+        has_gap |= first[first.len() - 1] + 1 < second[0];
+        pairs.extend(first.iter().copied().zip(second.iter().copied()));
+    }
+    let offset = pairs.first().map_or(0, |(first, second)| second - first);
+    if !has_gap || pairs.iter().any(|(first, second)| *first >= offset || second - first != offset) {
+        return Cow::default();
+    }
+    pairs.sort_unstable();
+    pairs.into_iter().map(|(first, second)| IdSet::from_iter([first, second])).collect()
+}
 
 /// What is allocated as a whole: cores or, where the tasks' counts are not whole cores, threads.
 #[derive(Default)]
@@ -20,11 +62,11 @@ pub(super) struct Units {
 
 impl Units {
     /// The pool's CPUs core by core. A CPU of no known core is a core by itself.
-    pub(super) fn cores(pool: &IdSet, cores: &[IdSet]) -> Self {
+    pub(super) fn cores(pool: &IdSet, topology: &Topology) -> Self {
         let (mut units, mut seen) = (Self::default(), IdSet::new());
         units.cpus.reserve(pool.len());
         units.parts.reserve(pool.len());
-        for core in cores {
+        for core in cores_of(topology).iter() {
             let start = units.cpus.len();
             for cpu in core.iter() {
                 if pool.contains(cpu) && !seen.contains(cpu) {

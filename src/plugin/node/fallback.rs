@@ -69,7 +69,7 @@ impl<'a> Fallback<'a> {
             None => Vendor::with_control_device(),
         };
         let shown = if self.is_narrowed { self.own.clone() } else { 0..variables.count() };
-        let stale = leftovers::ours(&|name| self.call.var(name)).into_iter().map(|it| (it, None));
+        let stale = leftovers::ours(&|name| self.call.var(name));
         self.set(variables.part(shown, vendor.filter(|_| !self.is_default)).into_iter().chain(stale));
     }
 

@@ -4,7 +4,7 @@
 //! Now every task has its CPUs and its cgroup, and none has yet entered a container.
 
 use topobind_node::idset::IdSet;
-use topobind_node::sys::placement;
+use topobind_node::sys::{interfaces, placement};
 use topobind_node::topology::GpuIndex;
 use topobind_node::topology::visibility::Visibility;
 use topobind_node::verdict::one_line;
@@ -17,7 +17,7 @@ use super::ranks::{self, LocalRanks};
 use super::settings::Settings;
 use super::step::{Prepared, Saved};
 use crate::config::PmixMode;
-use crate::gpu_bind::{Rank, Step};
+use crate::gpu_bind::{Nic, Rank, Step};
 use crate::plugin::ffi::Call;
 use crate::plugin::guard;
 use crate::plugin::request_variable::{Component, Origin};
@@ -107,6 +107,9 @@ impl Node<'_> {
 
         let tasks = self.ranks.ranks.iter().map(|rank| Rank(*rank)).zip(self.masks.iter().cloned());
         let mut step = self.settings().complete(Step::named(gpus).tasks(tasks), &request);
+        if request.nic == Some(Nic::Near) {
+            step = step.interfaces(interfaces::for_tcp());
+        }
         if let Some(pool) = pool {
             step = step.cpus(pool);
         }

@@ -82,7 +82,7 @@ pub(crate) fn prepare(call: &Call) {
     let var = |name: &str| call.var(name);
     // The client has done this too, unless it lacks the plugin.
     if leftovers::are_in(&var) {
-        leftovers::ours(&var).iter().for_each(|name| call.set_var(name, None));
+        for (name, value) in leftovers::ours(&var) { call.set_var(name, value.as_deref()); }
     }
     if call.srun_step().is_none() {
         return;

@@ -113,6 +113,8 @@ pub struct Readings {
     pub starting: bool,
     pub gpus: BTreeMap<GpuIndex, Reading>,
     pub ports: Vec<PortReading>,
+    /// The ports that reach no other node. An older baseline may have them.
+    pub management_ports: Vec<PortId>,
     /// Whether there may be more ports, whose state could not be read.
     pub lacks_ports: bool,
     /// What could not be looked at.

@@ -58,9 +58,13 @@ impl<'a> Entry<'a> {
         Self { tree: self.tree, path }
     }
 
+    pub fn bytes(&self) -> io::Result<Vec<u8>> {
+        self.tree.read(&self.path)
+    }
+
     pub fn read(&self) -> io::Result<String> {
         // An archive of sysfs pads each file with zeros to the size that sysfs claims for it.
-        Ok(decode(&self.tree.read(&self.path)?).trim_end_matches('\0').to_owned())
+        Ok(decode(&self.bytes()?).trim_end_matches('\0').to_owned())
     }
 
     /// The value in a file of this directory. Sysfs has many that a given machine lacks.

@@ -1,13 +1,14 @@
-//! Network adapters, and the rule by which a GPU gets one.
+//! Network adapters, and which of their ports can carry a job's traffic.
+
+mod network;
 
 use serde::{Deserialize, Serialize};
-use strum::EnumCount;
 
+pub use self::network::{Candidate, JobNetwork};
+pub(super) use self::network::{assign, follows_from_rule};
 use super::pcie::Distance;
-use super::{Gpu, GpuIndex, PciAddress, Topology};
+use super::{GpuIndex, PciAddress, Topology};
 
-/// A port is much slower than another if it has less than this share of the other's rate.
-const SLOW_SHARE: f64 = 0.75;
 /// The PCI vendor of Slingshot adapters, which show no RDMA device.
 pub(super) const CRAY: u32 = 0x17db;
 
@@ -19,6 +20,9 @@ pub enum AdapterKind {
     Rdma,
     /// HPE's Cassini, which libfabric's `cxi` provider drives.
     Slingshot,
+    /// It looks like an RDMA adapter and reaches no other node: the bridge through which an HGX
+    /// board's NVSwitches are managed, or the `smi` device of a ConnectX-8.
+    Management,
     /// A plain network interface, or an adapter of unknown kind.
     Other,
 }
@@ -52,6 +56,32 @@ pub enum LinkLayer {
     Infiniband,
     /// Ethernet, with RoCE or iWARP.
     Ethernet,
+}
+
+impl LinkLayer {
+    /// That of an RDMA device's ports, from the class and subclass of its PCI function.
+    #[cfg(feature = "readers")]
+    pub(super) fn of_pci_class(class: u32) -> Option<Self> {
+        match class {
+            0x0200 => Some(Self::Ethernet),
+            0x0207 => Some(Self::Infiniband),
+            _ => None,
+        }
+    }
+}
+
+/// A network that joins nodes. Ports on different ones cannot reach each other. Of two with the
+/// same bandwidth, a job gets the one that comes first here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fabric {
+    /// InfiniBand, or Omni-Path.
+    Infiniband,
+    /// HPE's Slingshot.
+    Slingshot,
+    /// RoCE or iWARP.
+    Ethernet,
+    /// RDMA with no recorded link layer, as EFA has none.
+    OtherRdma,
 }
 
 /// One port of an adapter. What no source records is `None`.
@@ -103,6 +133,8 @@ pub struct Adapter {
 impl Adapter {
     /// An adapter of which only the name and the kind are known.
     pub(super) fn new(name: &str, kind: AdapterKind) -> Self {
+        let is_smi = kind == AdapterKind::Rdma && name.starts_with("smi");
+        let kind = if is_smi { AdapterKind::Management } else { kind };
         // Slingshot's driver gives hsn2, or hsi2, to the card that is cxi2.
         let number = ["cxi", "hsn", "hsi"].iter().find_map(|prefix| name.strip_prefix(prefix));
         let cxi = match (kind, number.map(str::parse::<u32>)) {
@@ -146,6 +178,28 @@ impl Adapter {
         self.distances.get(gpu.0).copied().flatten()
     }
 
+    /// Whether its ports lie on a fabric. Only such ports are given to ranks, or judged by the
+    /// health check.
+    pub fn is_on_fabric(&self) -> bool {
+        matches!(self.kind, AdapterKind::Rdma | AdapterKind::Slingshot)
+    }
+
+    /// The fabric of one of its ports.
+    pub fn fabric(&self, port: &Port) -> Option<Fabric> {
+        // udev names an RDMA device after its link layer.
+        let by_name = || match &self.name {
+            name if name.starts_with("ib") => Some(LinkLayer::Infiniband),
+            name if name.starts_with("roce") => Some(LinkLayer::Ethernet),
+            _ => None,
+        };
+        self.is_on_fabric().then(|| match port.link_layer.or_else(by_name) {
+            _ if self.kind == AdapterKind::Slingshot => Fabric::Slingshot,
+            Some(LinkLayer::Infiniband) => Fabric::Infiniband,
+            Some(LinkLayer::Ethernet) => Fabric::Ethernet,
+            None => Fabric::OtherRdma,
+        })
+    }
+
     /// Whether it has ports, and all of them are down.
     pub fn is_down(&self) -> bool {
         !self.ports.is_empty() && self.ports.iter().all(|port| port.state == Some(PortState::Down))
@@ -153,7 +207,8 @@ impl Adapter {
 
     /// Fills what is unknown, distances apart, from another source's account of the same adapter.
     pub(super) fn fill(&mut self, more: Self) {
-        if self.kind == AdapterKind::Other {
+        // Only sysfs can tell the NVSwitches' bridge from an adapter.
+        if self.kind == AdapterKind::Other || more.kind == AdapterKind::Management {
             self.kind = more.kind;
         }
         self.cxi = self.cxi.take().or(more.cxi);
@@ -178,113 +233,6 @@ impl Adapter {
     }
 }
 
-/// A port that a GPU may use.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Candidate {
-    /// The adapter's place in [`Topology::adapters`].
-    pub adapter: usize,
-    /// Port 1, with nothing else known, if no source records the adapter's ports.
-    pub port: Port,
-    /// `None` if a snapshot names the adapter for the GPU and says no more.
-    pub distance: Option<Distance>,
-}
-
-/// The allowed ports that are neither down nor much slower than an equally near one.
-fn usable_ports(
-    adapters: &[Adapter],
-    gpu: GpuIndex,
-    allowed: &impl Fn(&Adapter, &Port) -> bool,
-) -> Vec<Candidate> {
-    let unrecorded = [Port::numbered(1)];
-    let mut usable = Vec::new();
-    for (at, adapter) in adapters.iter().enumerate() {
-        let ports = if adapter.ports.is_empty() { &unrecorded } else { &adapter.ports[..] };
-        for port in ports {
-            if port.state != Some(PortState::Down) && allowed(adapter, port) {
-                usable.push(Candidate {
-                    adapter: at,
-                    port: *port,
-                    distance: adapter.distance(gpu),
-                });
-            }
-        }
-    }
-    // A plain interface, however fast, does not rule out the cluster's fast network.
-    let group = |candidate: &Candidate| {
-        let is_fabric = adapters[candidate.adapter].kind != AdapterKind::Other;
-        Some((candidate.distance? as usize, usize::from(is_fabric)))
-    };
-    let mut fastest = [[0; 2]; Distance::COUNT];
-    for candidate in &usable {
-        if let Some(((distance, kind), mbits)) = group(candidate).zip(candidate.port.mbits) {
-            fastest[distance][kind] = fastest[distance][kind].max(mbits);
-        }
-    }
-    usable.retain(|candidate| match group(candidate).zip(candidate.port.mbits) {
-        Some(((distance, kind), mbits)) => {
-            f64::from(mbits) >= SLOW_SHARE * f64::from(fastest[distance][kind])
-        }
-        None => true,
-    });
-    usable
-}
-
-/// The nearest of the usable ports, leaving out those that only serve to manage the node.
-fn nearest(
-    adapters: &[Adapter],
-    mut usable: Vec<Candidate>,
-    allowed: &impl Fn(&Adapter, &Port) -> bool,
-) -> Vec<Candidate> {
-    usable.retain(|candidate| candidate.distance.is_some());
-    let is_allowed = |adapter: &Adapter| match &adapter.ports[..] {
-        [] => allowed(adapter, &Port::numbered(1)),
-        ports => ports.iter().any(|port| allowed(adapter, port)),
-    };
-    let slot = |candidate: &Candidate| adapters[candidate.adapter].slot_gbps;
-    if adapters.iter().any(|adapter| adapter.kind != AdapterKind::Other && is_allowed(adapter)) {
-        usable.retain(|candidate| adapters[candidate.adapter].kind != AdapterKind::Other);
-    } else if let Some(best) = usable.iter().filter_map(slot).reduce(f64::max) {
-        usable.retain(|candidate| slot(candidate).is_some_and(|gbps| gbps >= best / 2.0));
-    }
-    let least = usable.iter().map(|candidate| candidate.distance).min();
-    usable.retain(|candidate| Some(candidate.distance) == least);
-    usable
-}
-
-/// Whether the rule would give a GPU the adapter that it names, which is then no fact of its own.
-pub(super) fn follows_from_rule(adapters: &[Adapter], gpu: GpuIndex, name: &str) -> bool {
-    let all = |_: &Adapter, _: &Port| true;
-    let ports = nearest(adapters, usable_ports(adapters, gpu, &all), &all);
-    ports.iter().any(|candidate| adapters[candidate.adapter].name == name)
-}
-
-/// Sets each [`Gpu::nic`] to the least used of the GPU's candidates. A name that a source gave
-/// stays unless its adapter has no usable port. Partitions get their package's adapter.
-pub(super) fn assign(adapters: &[Adapter], gpus: &mut [Gpu]) {
-    let all = |_: &Adapter, _: &Port| true;
-    let mut users = vec![0; adapters.len()];
-    for at in 0..gpus.len() {
-        let (earlier, rest) = gpus.split_at_mut(at);
-        let gpu = &mut rest[0];
-        let usable = usable_ports(adapters, gpu.index, &all);
-        let find = |ports: &[Candidate], nic: &Option<String>| {
-            let mut places = ports.iter().map(|candidate| candidate.adapter);
-            places.find(|adapter| Some(&adapters[*adapter].name) == nic.as_ref())
-        };
-        let sibling = earlier.iter().find(|other| gpu.pci.is_some() && other.pci == gpu.pci);
-        let chosen = find(&usable, &gpu.nic).or_else(|| {
-            let ports = nearest(adapters, usable, &all);
-            let least_used =
-                ports.iter().map(|candidate| candidate.adapter).min_by_key(|at| users[*at]);
-            sibling.and_then(|sibling| find(&ports, &sibling.nic)).or(least_used)
-        });
-        if let (Some(adapter), None) = (chosen, sibling) {
-            users[adapter] += 1;
-        }
-        gpu.nic = chosen.map(|adapter| adapters[adapter].name.clone());
-    }
-}
-
 #[doc(hidden)]
 impl Topology {
     /// The network adapters, by name, with `mlx5_2` before `mlx5_10`.
@@ -292,21 +240,17 @@ impl Topology {
         &self.adapters
     }
 
-    /// The ports among those `allowed` that serve a GPU equally well, in the adapters' order.
-    ///
-    /// A port that is down, or much slower than an equally near one, is never among them. Of the
-    /// others they are the nearest, and they are RDMA or Slingshot ports if the node has any. If a
-    /// snapshot names another adapter for the GPU, they are that adapter's ports.
+    /// The ports among those `allowed` that can carry a job's traffic.
+    pub fn job_network(&self, allowed: impl Fn(&Adapter, &Port) -> bool) -> JobNetwork<'_> {
+        JobNetwork::new(&self.adapters, allowed)
+    }
+
+    /// Those of them that serve a GPU equally well: see [`JobNetwork::candidates`].
     pub fn candidate_ports(
         &self,
         gpu: GpuIndex,
         allowed: impl Fn(&Adapter, &Port) -> bool,
     ) -> Vec<Candidate> {
-        let nic = self.gpu(gpu).nic.as_ref();
-        let is_named = |candidate: &Candidate| Some(&self.adapters[candidate.adapter].name) == nic;
-        let usable = usable_ports(&self.adapters, gpu, &allowed);
-        let named: Vec<Candidate> = usable.iter().copied().filter(is_named).collect();
-        let ports = nearest(&self.adapters, usable, &allowed);
-        if named.is_empty() || ports.iter().any(is_named) { ports } else { named }
+        self.job_network(allowed).candidates(self.gpu(gpu))
     }
 }

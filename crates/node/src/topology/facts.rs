@@ -11,8 +11,12 @@ pub struct Facts {
     pub numa: Vec<NumaNode>,
     pub cores: Vec<IdSet>,
     pub l3_caches: Vec<IdSet>,
+    /// The CPUs of a hybrid processor's slow cores.
+    pub slow_cpus: IdSet,
     pub gpus: Vec<GpuFacts>,
     pub adapters: Vec<Adapter>,
+    /// Where NCCL's hints put adapters. They name none, so each goes by its PCI address.
+    pub adapter_hints: Vec<Adapter>,
     /// What each GPU says of each other, row by row. The two directions may disagree.
     claims: Vec<Option<Claim>>,
     /// Whether each distinct CPU list stands for a NUMA node, should no source number them.
@@ -142,10 +146,7 @@ impl Facts {
                 return Err(Error::too_many("NUMA nodes", limits::NUMA_NODES));
             }
             Err(at) => {
-                self.numa.insert(
-                    at,
-                    NumaNode { id, cpus: IdSet::new(), socket: None, memory_only: false },
-                );
+                self.numa.insert(at, NumaNode::numbered(id));
                 at
             }
         };

@@ -3,7 +3,8 @@
 use super::adapters::{self, Adapter};
 use super::facts::{Claim, Facts, GpuFacts, pairs};
 use super::resolve::{self, CUT_CPU_LISTS, IDLE_LINKS, NO_CLASSES, NO_GPUS, NUMA_RANGE};
-use super::{Error, GpuIndex, LinkKind, PciAddress};
+use super::{Distance, Error, GpuIndex, LinkKind, PciAddress};
+use crate::idset::IdSet;
 
 /// One GPU of the merged node: its position in the earlier facts and in the later.
 type Row = (Option<usize>, Option<usize>);
@@ -41,6 +42,7 @@ impl Facts {
 
         let one_sided = by_index && has_addresses(&self) != has_addresses(&later);
         merged.adapters = merge_adapters(self.adapters, later.adapters, &rows);
+        merged.adapter_hints = merge_adapters(self.adapter_hints, later.adapter_hints, &rows);
         merged.numa = self.numa;
         for node in later.numa {
             let known = merged.numa_node(node.id)?;
@@ -50,17 +52,41 @@ impl Facts {
             }
             known.socket = known.socket.or(node.socket);
             known.memory_only = (known.memory_only || node.memory_only) && known.cpus.is_empty();
+            known.memoryless |= node.memoryless;
+            known.nearest_memory = known.nearest_memory.or(node.nearest_memory);
         }
+        merged.slow_cpus = self.slow_cpus.union(&later.slow_cpus);
         merged.cores = if self.cores.is_empty() { later.cores } else { self.cores };
         merged.l3_caches = if self.l3_caches.is_empty() { later.l3_caches } else { self.l3_caches };
         merged.cpu_lists_are_numa_nodes =
             self.cpu_lists_are_numa_nodes || later.cpu_lists_are_numa_nodes;
         self.notes.into_iter().chain(later.notes).for_each(|note| merged.note(note));
+        merged.follow_hints();
         merged.drop_settled_doubts();
         if one_sided {
             merged.note("a source has no PCI addresses, so its GPUs are matched by their numbers");
         }
         Ok(merged)
+    }
+
+    /// A virtual machine shows all devices on one bus, and near all CPUs. Whatever the order of the
+    /// sources, one that knows their real places wins.
+    fn follow_hints(&mut self) {
+        let all: IdSet = self.numa.iter().flat_map(|node| node.cpus.iter()).collect();
+        for at in 0..self.gpus.len() {
+            let gpu = &self.gpus[at].gpu;
+            if gpu.cpus == all && self.numa_cpus(gpu.numa).is_some() {
+                self.gpus[at].gpu.cpus = IdSet::new();
+            }
+        }
+        for hint in &self.adapter_hints {
+            for adapter in self.adapters.iter_mut().filter(|adapter| adapter.pci == hint.pci) {
+                adapter.numa = hint.numa.or(adapter.numa);
+                for (known, hinted) in adapter.distances.iter_mut().zip(&hint.distances) {
+                    *known = hinted.or(*known);
+                }
+            }
+        }
     }
 
     /// Drops the notes on what one source got wrong, where another has since supplied it.
@@ -117,8 +143,12 @@ fn merge_adapters(mut merged: Vec<Adapter>, later: Vec<Adapter>, rows: &[Row]) -
         let distances = renumber(adapter, |row| row.1);
         match same {
             Some(at) => {
+                let is_unplaced = merged[at].numa.is_none()
+                    && adapter.numa.is_some()
+                    && merged[at].distances.windows(2).all(|pair| pair[0] == pair[1])
+                    && merged[at].distance(GpuIndex(0)) == Some(Distance::HostBridge);
                 for (known, more) in merged[at].distances.iter_mut().zip(distances) {
-                    *known = known.or(more);
+                    *known = if is_unplaced { more.or(*known) } else { known.or(more) };
                 }
                 merged[at].fill(adapter.clone());
             }
@@ -208,6 +238,10 @@ fn match_by_index(first: &Facts, later: &Facts) -> Result<Vec<Row>, Error> {
 /// `same_device` is false if the sources divide the package differently.
 fn fill_gpu(mut first: GpuFacts, later: GpuFacts, same_device: bool) -> GpuFacts {
     let (gpu, more) = (&mut first.gpu, later.gpu);
+    let is_flat = first.place.as_ref().is_some_and(|place| place.switches.is_empty());
+    if is_flat && gpu.numa.is_none() && more.numa.is_some() && later.place.is_some() {
+        first.place = None;
+    }
     if gpu.cpus.is_empty() && (gpu.numa.is_none() || more.numa.is_none() || gpu.numa == more.numa) {
         gpu.cpus = more.cpus;
     }

@@ -84,6 +84,24 @@ pub struct NumaNode {
     /// Whether it is known to have memory and no CPUs, as a GH200's GPU memory does.
     #[doc(hidden)]
     pub memory_only: bool,
+    /// Whether it is known to have CPUs and no memory.
+    #[doc(hidden)]
+    pub memoryless: bool,
+    /// For such a node, the nearest that has memory, if a source has the distances.
+    pub(super) nearest_memory: Option<u32>,
+}
+
+impl NumaNode {
+    pub(super) fn numbered(id: u32) -> Self {
+        Self {
+            id,
+            cpus: IdSet::new(),
+            socket: None,
+            memory_only: false,
+            memoryless: false,
+            nearest_memory: None,
+        }
+    }
 }
 
 /// What carries the data between two GPUs.
@@ -126,6 +144,7 @@ pub struct Topology {
     pub(super) numa: Vec<NumaNode>,
     pub(super) cores: Vec<IdSet>,
     pub(super) l3_caches: Vec<IdSet>,
+    pub(super) slow_cpus: IdSet,
     pub(super) gpus: Vec<Gpu>,
     pub(super) adapters: Vec<Adapter>,
     /// The full matrix, row by row.
@@ -150,6 +169,29 @@ impl Topology {
     /// The NUMA nodes, by rising id.
     pub fn numa(&self) -> &[NumaNode] {
         &self.numa
+    }
+
+    /// The NUMA node whose memory serves the CPUs of this one: itself, or else the nearest that has
+    /// memory. One that has only memory may be a GPU's, and is the last choice.
+    #[doc(hidden)]
+    pub fn memory_node(&self, id: u32) -> Option<u32> {
+        let home = self.numa.iter().find(|node| node.id == id)?;
+        if !home.memoryless {
+            return Some(id);
+        }
+        let has_memory =
+            |node: &&NumaNode| node.memory_only || !node.memoryless && !node.cpus.is_empty();
+        let distance = |node: &&NumaNode| {
+            let is_recorded = home.nearest_memory == Some(node.id);
+            (!is_recorded, node.memory_only, node.socket != home.socket, node.id.abs_diff(id))
+        };
+        self.numa.iter().filter(has_memory).min_by_key(distance).map(|node| node.id)
+    }
+
+    /// The CPUs of a hybrid processor's slow cores.
+    #[doc(hidden)]
+    pub fn slow_cpus(&self) -> &IdSet {
+        &self.slow_cpus
     }
 
     /// The CPUs (threads) of each core, by rising first CPU. Empty if unknown.

@@ -64,6 +64,7 @@ impl Facts {
             numa: self.numa,
             cores: self.cores,
             l3_caches: self.l3_caches,
+            slow_cpus: self.slow_cpus,
             gpus,
             adapters: self.adapters,
             links,

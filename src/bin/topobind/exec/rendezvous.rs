@@ -41,7 +41,7 @@ pub fn find(place: &Place) -> (Option<String>, Option<u16>) {
 
 /// The user's or the launcher's address, and not one that an outer placement has left.
 fn given_address() -> Option<String> {
-    let is_left = leftovers::ours(&own_variable).contains(&"MASTER_ADDR");
+    let is_left = leftovers::ours(&own_variable).iter().any(|(name, _)| *name == "MASTER_ADDR");
     own_variable("MASTER_ADDR").filter(|address| !is_left && !address.trim().is_empty())
 }
 

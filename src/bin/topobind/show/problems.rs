@@ -29,7 +29,7 @@ pub fn find(
         ("remote-gpu", remote_gpus(node, report)),
         ("split", split(node, report)),
         ("shared-core", shared_cores(node, report, peers)),
-        ("remote-memory", remote_memory(report)),
+        ("remote-memory", remote_memory(node, report)),
         ("adapter", far_adapter(node, report)),
     ];
     found.into_iter().filter_map(|(kind, text)| Some(Problem { kind, text: text? })).collect()
@@ -93,9 +93,10 @@ fn shared_cores(node: &Topology, report: &Report, peers: &[(u32, IdSet)]) -> Opt
     (!ranks.is_empty()).then(|| format!("it shares cores with local rank{plural} {ranks}"))
 }
 
-fn remote_memory(report: &Report) -> Option<String> {
+fn remote_memory(node: &Topology, report: &Report) -> Option<String> {
     let (nodes, numa) = (&report.memory_nodes, &report.numa);
-    let apart = !nodes.is_empty() && !numa.is_empty() && !nodes.iter().any(|id| numa.contains(id));
+    let is_served = |id: &u32| node.memory_node(*id).is_some_and(|near| nodes.contains(&near));
+    let apart = !nodes.is_empty() && !numa.is_empty() && !numa.iter().any(is_served);
     apart.then(|| "its memory is remote from these CPUs".to_owned())
 }
 

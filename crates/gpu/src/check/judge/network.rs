@@ -9,11 +9,16 @@ use crate::check::subject::{PortId, Subject};
 
 impl Judge<'_> {
     pub(super) fn network(&mut self) {
-        let (evidence, recorded) = (self.evidence, &self.criteria.baseline.ports);
+        let (evidence, baseline) = (self.evidence, &self.criteria.baseline);
         if evidence.before.gpus.is_empty() {
             return;
         }
         let ports = &evidence.before.ports;
+        // An smi device has the address, and so the id, of its adapter's port.
+        let counts = |id: PortId| {
+            ports.iter().any(|port| port.id == id) || !evidence.before.management_ports.contains(&id)
+        };
+        let recorded: Vec<_> = baseline.ports.iter().filter(|known| counts(known.id)).collect();
         if evidence.before.starting {
             let is_up = |id| ports.iter().any(|port| port.id == id && port.up);
             for port in recorded.iter().filter(|known| !is_up(known.id)) {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use topobind_node::state;
 use topobind_node::sys::tree::Entry;
 use topobind_node::topology::{
-    Adapter, AdapterKind, GpuIndex, PciAddress, Port, PortState, Topology, live,
+    Adapter, AdapterKind, Fabric, GpuIndex, PciAddress, Port, PortState, Topology, live,
 };
 
 use super::kernel_log::KernelLog;
@@ -106,9 +106,10 @@ impl Sensors {
             live::refresh_ports(node, &self.root);
             let of_adapter = |adapter| ports(adapter, &self.root, recorder);
             readings.ports = node.adapters().iter().flat_map(of_adapter).collect();
+            readings.management_ports = node.adapters().iter().flat_map(management_ports).collect();
         }
         let is_unknown = |adapter: &Adapter| {
-            adapter.kind != AdapterKind::Other && adapter.ports.iter().any(|it| it.state.is_none())
+            adapter.is_on_fabric() && adapter.ports.iter().any(|it| it.state.is_none())
         };
         readings.lacks_ports =
             self.node.as_ref().is_none_or(|node| node.adapters().iter().any(is_unknown));
@@ -272,6 +273,11 @@ fn read_nvlinks(
     Ok(())
 }
 
+fn management_ports(adapter: &Adapter) -> impl Iterator<Item = PortId> {
+    let pci = adapter.pci.filter(|_| adapter.kind == AdapterKind::Management);
+    adapter.ports.iter().filter_map(move |port| Some(PortId { pci: pci?, number: port.number }))
+}
+
 /// The ports of an adapter of the fast network, as far as their state is known.
 fn ports(adapter: &Adapter, root: &Path, recorder: &mut Recorder) -> Vec<PortReading> {
     let (Some(pci), name) = (adapter.pci, &adapter.name) else { return Vec::new() };
@@ -279,10 +285,9 @@ fn ports(adapter: &Adapter, root: &Path, recorder: &mut Recorder) -> Vec<PortRea
     let device_id = Entry::root(&directory.as_path()).hex("device");
     let read = |port: &Port| {
         let number = port.number;
-        let downs = match adapter.kind {
-            AdapterKind::Rdma => format!("infiniband/{name}/ports/{number}/counters/link_downed"),
-            AdapterKind::Slingshot => format!("net/{name}/carrier_down_count"),
-            AdapterKind::Other => return None,
+        let downs = match adapter.fabric(port)? {
+            Fabric::Slingshot => format!("net/{name}/carrier_down_count"),
+            _ => format!("infiniband/{name}/ports/{number}/counters/link_downed"),
         };
         Some(PortReading {
             id: PortId { pci, number },

@@ -1,8 +1,8 @@
-//! NUMA nodes, sockets, cores and L3 caches from sysfs.
+//! NUMA nodes, sockets, cores with their kinds, and L3 caches from sysfs.
 
 use crate::idset::IdSet;
 use crate::sys::tree::Entry;
-use crate::topology::{Error, Facts, limits};
+use crate::topology::{Error, Facts, NumaNode, limits};
 
 pub(super) fn describe(root: &Entry<'_>, facts: &mut Facts) -> Result<(), Error> {
     let system = root.join("sys/devices/system");
@@ -28,17 +28,24 @@ pub(super) fn describe(root: &Entry<'_>, facts: &mut Facts) -> Result<(), Error>
     let with_memory: Option<IdSet> = system.value("node/has_memory");
     for (id, cpus) in nodes {
         let node = facts.numa_node(id)?;
-        node.memory_only = cpus.as_ref().is_some_and(IdSet::is_empty)
-            && with_memory.as_ref().is_none_or(|nodes| nodes.contains(id));
+        let has_memory = with_memory.as_ref().is_none_or(|nodes| nodes.contains(id));
+        node.memory_only = has_memory && cpus.as_ref().is_some_and(IdSet::is_empty);
         let cpus = cpus.unwrap_or_default();
+        node.memoryless = !has_memory && !cpus.is_empty();
         all = all.union(&cpus);
         node.socket = cpus.first().and_then(|cpu| directory(cpu).value("physical_package_id"));
         node.cpus = cpus;
+    }
+    for at in 0..facts.numa.len() {
+        if facts.numa[at].memoryless {
+            facts.numa[at].nearest_memory = nearest_memory(&system, &facts.numa, facts.numa[at].id);
+        }
     }
     if all.len() > limits::CORES {
         return Err(Error::too_many("CPUs", limits::CORES));
     }
     facts.cores = divide(&all, |cpu| directory(cpu).value("thread_siblings_list"));
+    facts.slow_cpus = slow_cpus(root, &facts.cores);
     let caches = |cpu: u32| system.join(&format!("cpu/cpu{cpu}/cache"));
     let indices = all.first().map(|cpu| caches(cpu).numbered("index")).unwrap_or_default();
     if let Some((l3, _)) = indices.iter().rfind(|(_, cache)| cache.value("level") == Some(3)) {
@@ -46,6 +53,31 @@ pub(super) fn describe(root: &Entry<'_>, facts: &mut Facts) -> Result<(), Error>
             divide(&all, |cpu| caches(cpu).value(&format!("index{l3}/shared_cpu_list")));
     }
     Ok(())
+}
+
+/// The node with CPUs and memory that is nearest to the node `id`, by the firmware's distances.
+fn nearest_memory(system: &Entry<'_>, nodes: &[NumaNode], id: u32) -> Option<u32> {
+    let row: String = system.value(&format!("node/node{id}/distance"))?;
+    let distances = nodes.iter().zip(row.split_whitespace().map_while(|it| it.parse::<u32>().ok()));
+    let with_both = distances.filter(|(node, _)| !node.memoryless && !node.cpus.is_empty());
+    let nearest = with_both.min_by_key(|(node, distance)| (*distance, node.id.abs_diff(id)));
+    nearest.map(|(node, _)| node.id)
+}
+
+/// Intel's efficiency cores, or else those that the scheduler rates well below the best. Cores of
+/// one design differ by a few percent.
+fn slow_cpus(root: &Entry<'_>, cores: &[IdSet]) -> IdSet {
+    const SLOW_SHARE: f64 = 0.8;
+    if let Some(fast) = root.value::<IdSet>("sys/devices/cpu_core/cpus") {
+        return cores.iter().flat_map(IdSet::iter).filter(|cpu| !fast.contains(*cpu)).collect();
+    }
+    let capacity = |core: &IdSet| -> Option<u32> {
+        root.value(&format!("sys/devices/system/cpu/cpu{}/cpu_capacity", core.first()?))
+    };
+    let capacities: Vec<u32> = cores.iter().map(capacity).collect::<Option<_>>().unwrap_or_default();
+    let least = SLOW_SHARE * f64::from(capacities.iter().copied().max().unwrap_or(0));
+    let slow = cores.iter().zip(capacities).filter(|(_, capacity)| f64::from(*capacity) < least);
+    slow.flat_map(|(core, _)| core.iter()).collect()
 }
 
 /// Divides `cpus` into the groups that `group_of` gives for one CPU of each. The result is empty

@@ -25,6 +25,18 @@ pub(super) fn adapters(device: &Entry<'_>) -> Vec<Adapter> {
     found
 }
 
+/// Whether the PCI function in `device`, which has this adapter, says that it manages NVSwitches.
+/// Only root can read that, and slowly, so no other kind of adapter is asked.
+pub(super) fn manages_switches(device: &Entry<'_>, adapter: &Adapter) -> bool {
+    const MELLANOX: u32 = 0x15b3;
+    const MARK: &[u8] = b"SMDL=SW_MNG";
+    let has_mark = |data: Vec<u8>| data.windows(MARK.len()).any(|part| part == MARK);
+    adapter.kind == AdapterKind::Rdma
+        && adapter.ports.iter().all(|port| port.link_layer != Some(LinkLayer::Ethernet))
+        && device.hex("vendor") == Some(MELLANOX)
+        && device.join("vpd").bytes().is_ok_and(has_mark)
+}
+
 fn rdma_ports(device: &Entry<'_>) -> Vec<Port> {
     let read = |(number, port): (u32, Entry<'_>)| {
         let text = |name| port.value::<String>(name).unwrap_or_default();
@@ -82,6 +94,7 @@ pub fn refresh_ports(node: &mut Topology, root: &Path) {
             continue;
         };
         let now = match kind {
+            AdapterKind::Management => continue,
             AdapterKind::Rdma => rdma_ports(&devices.join(&format!("{address}/infiniband/{name}"))),
             _ => interface_ports(&devices.join(&format!("{address}/net/{name}"))),
         };

@@ -3,7 +3,7 @@
 use super::network;
 use crate::sys::tree::Entry;
 use crate::topology::pcie::{self, Place};
-use crate::topology::{Adapter, Facts, PciAddress, limits};
+use crate::topology::{Adapter, AdapterKind, Facts, PciAddress, limits};
 
 pub struct Device<'a> {
     pub address: PciAddress,
@@ -88,6 +88,22 @@ impl<'a> Bus<'a> {
         self.devices.iter().find(|device| device.address == address)
     }
 
+    fn adapters(&self) -> Vec<(Adapter, Place)> {
+        let mut nics: Vec<_> =
+            self.devices.iter().flat_map(Device::adapters).take(limits::NICS).collect();
+        // Only some functions of the NVSwitches' bridge say what it is.
+        let card = |adapter: &Adapter| adapter.pci.map(|pci| PciAddress { function: 0, ..pci });
+        let is_bridge = |adapter: &&Adapter| {
+            let device = adapter.pci.and_then(|address| self.device(address));
+            device.is_some_and(|device| network::manages_switches(&device.directory, adapter))
+        };
+        let bridges: Vec<_> = nics.iter().map(|nic| &nic.0).filter(is_bridge).map(card).collect();
+        for (adapter, _) in nics.iter_mut().filter(|nic| bridges.contains(&card(&nic.0))) {
+            adapter.kind = AdapterKind::Management;
+        }
+        nics
+    }
+
     /// Adds each GPU's place, NUMA node, CPUs, and slot, and the network adapters.
     pub fn locate(&self, facts: &mut Facts) {
         for gpu in &mut facts.gpus {
@@ -103,8 +119,7 @@ impl<'a> Bus<'a> {
                 gpu.gpu.cpus = device.directory.value("local_cpulist").unwrap_or_default();
             }
         }
-        let mut nics: Vec<_> =
-            self.devices.iter().flat_map(Device::adapters).take(limits::NICS).collect();
+        let mut nics = self.adapters();
         if let [only] = &facts.numa[..] {
             facts.gpus.iter_mut().for_each(|gpu| {
                 gpu.gpu.numa = gpu.gpu.numa.or(gpu.place.as_ref().map(|_| only.id))

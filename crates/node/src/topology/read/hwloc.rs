@@ -4,7 +4,7 @@ mod matrices;
 
 use super::xml::{Element, hex};
 use crate::idset::IdSet;
-use crate::topology::adapters::{Adapter, AdapterKind, CRAY, Port, PortState};
+use crate::topology::adapters::{Adapter, AdapterKind, CRAY, LinkLayer, Port, PortState};
 use crate::topology::facts::{Facts, GpuFacts, pairs};
 use crate::topology::pcie::{self, Place};
 use crate::topology::resolve::IDLE_LINKS;
@@ -68,6 +68,9 @@ pub(super) fn read(topology: Element<'_>) -> Result<Facts, Error> {
 
     let mut facts = Facts::new(gpus.iter().map(|gpu| gpu.facts.clone()).collect())?;
     (facts.numa, facts.cores, facts.l3_caches) = (host.numa, host.cores, host.l3_caches);
+    for kind in topology.all("cpukind").filter(|kind| info(*kind, "CoreType") == Some("IntelAtom")) {
+        facts.slow_cpus = facts.slow_cpus.union(&kind.mask("cpuset")?);
+    }
     matrices::connect(&mut facts, topology, &gpus)?;
     join_cards(&mut facts, &gpus);
     forget_idle_rates(&mut facts);
@@ -169,11 +172,12 @@ fn pci_type(object: Element<'_>) -> Result<(u32, u32, u32), Error> {
 }
 
 /// The adapter that the OS `devices` of one PCI function show.
-fn adapter(pci_vendor: u32, devices: &[Element<'_>]) -> Option<Adapter> {
+fn adapter(class: u32, pci_vendor: u32, devices: &[Element<'_>]) -> Option<Adapter> {
     // The numbers for a device's type changed in hwloc 3; what it says of itself did not.
     let rdma = devices
         .iter()
-        .find(|device| info(**device, "NodeGUID").is_some() || device.get("osdev_type") == "3");
+        .filter(|device| info(**device, "NodeGUID").is_some() || device.get("osdev_type") == "3")
+        .min_by_key(|device| !Adapter::new(device.get("name"), AdapterKind::Rdma).is_on_fabric());
     let device = *rdma.or(devices.first())?;
     let kind = match rdma {
         Some(_) => AdapterKind::Rdma,
@@ -182,7 +186,7 @@ fn adapter(pci_vendor: u32, devices: &[Element<'_>]) -> Option<Adapter> {
     };
     let port = |number: u32| {
         let state = PortState::from_infiniband(info(device, &format!("Port{number}State"))?);
-        Some(Port { state, ..Port::numbered(number) })
+        Some(Port { state, link_layer: LinkLayer::of_pci_class(class), ..Port::numbered(number) })
     };
     let said = |name| info(device, name).map(str::to_owned);
     Some(Adapter {
@@ -212,8 +216,8 @@ impl<'a> Objects<'a> {
                 let (id, cpus) = (object.parse("os_index", "a number")?, object.mask("cpuset")?);
                 let node = self.host.numa_node(id).map_err(|error| object.error(error))?;
                 (node.cpus, node.socket) = (cpus, above.socket);
-                // It stays set only if the node turns out to have no CPUs of its own.
-                node.memory_only = object.get("local_memory") != "0";
+                // hwloc leaves out a size of zero.
+                node.memoryless = matches!(object.get("local_memory"), "" | "0");
             }
             "Core" => {
                 object.room(self.host.cores.len(), "cores", limits::CORES)?;
@@ -275,7 +279,7 @@ impl<'a> Objects<'a> {
                 gpu.only_display = class == VGA_CLASS && !is_known && !devices.iter().any(computes);
             }
         } else if class >> 8 == 0x02 || class == 0x0c06 {
-            let Some(adapter) = adapter(vendor_id, &devices) else { return Ok(()) };
+            let Some(adapter) = adapter(class, vendor_id, &devices) else { return Ok(()) };
             object.room(self.nics.len(), "network adapters", limits::NICS)?;
             let pci = object.get("pci_busid").parse().ok();
             self.nics.push((Adapter { pci, slot_gbps, ..adapter }, place, above.locality));
@@ -325,9 +329,12 @@ impl<'a> Objects<'a> {
         }
         // A node of extra memory has the CPUs of the object that it hangs on, which are another's.
         let mut taken = IdSet::new();
+        let has_sizes = self.host.numa.iter().any(|node| !node.memoryless);
         for node in &mut self.host.numa {
             node.cpus = node.cpus.difference(&taken);
-            node.memory_only &= node.cpus.is_empty();
+            let has_memory = !(has_sizes && node.memoryless);
+            node.memory_only = has_memory && node.cpus.is_empty();
+            node.memoryless = !has_memory && !node.cpus.is_empty();
             taken = taken.union(&node.cpus);
             let holds = |cpus: &IdSet| node.cpus.first().is_some_and(|cpu| cpus.contains(cpu));
             node.socket = node.socket.or(self

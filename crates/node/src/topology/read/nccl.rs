@@ -1,7 +1,7 @@
 //! The topology XML of NCCL and RCCL, as `NCCL_TOPO_DUMP_FILE` writes it and clouds ship it.
 
 use super::xml::{Element, hex};
-use crate::topology::adapters::{Adapter, AdapterKind, CRAY, Port};
+use crate::topology::adapters::{Adapter, AdapterKind, CRAY, LinkLayer, Port};
 use crate::topology::facts::{Claim, Facts, GpuFacts, pairs};
 use crate::topology::pcie::{self, Place};
 use crate::topology::resolve::{NO_CLASSES, NO_GPUS};
@@ -9,7 +9,7 @@ use crate::topology::vendor::VendorInfo;
 use crate::topology::{Error, LinkKind, PciAddress, Vendor, limits};
 
 const SWITCH_CLASS: u32 = 0x06_8000;
-const INFINIBAND_CLASS: u32 = 0x0207;
+const NETWORK_CLASS: u32 = 0x02;
 
 /// What lies above a PCI device.
 #[derive(Clone, Default)]
@@ -75,6 +75,8 @@ pub(super) fn read(system: Element<'_>) -> Result<Facts, Error> {
     }
     connect(&mut facts, &gpus)?;
     facts.settle_pci_tree(nics);
+    let is_hint = |nic: &Adapter| nic.pci.is_some_and(|pci| pci.to_string() == nic.name);
+    (facts.adapter_hints, facts.adapters) = facts.adapters.drain(..).partition(is_hint);
     Ok(facts)
 }
 
@@ -113,8 +115,14 @@ impl<'a> Devices<'a> {
                 self.add_gpu(pci, whole)?;
             } else if pci.all("pci").next().is_some() {
                 below.place.switches.push(address);
-            } else if pci.get("class").is_empty() && pci.all("nic").next().is_none() {
-                self.unclassified = true;
+            } else if pci.all("nic").next().is_none() {
+                self.unclassified |= pci.get("class").is_empty();
+                if hex(pci.get("class")).is_some_and(|class| class >> 16 == NETWORK_CLASS) {
+                    pci.room(self.nics.len(), "network adapters", limits::NICS)?;
+                    let unnamed = Adapter::new(&address.to_string(), AdapterKind::Other);
+                    let hint = Adapter { pci: Some(address), numa: below.numa, ..unnamed };
+                    self.nics.push((hint, below.place.clone()));
+                }
             }
             self.visit(pci, &below)?;
         }
@@ -163,8 +171,8 @@ fn adapter(pci: Element<'_>, net: Element<'_>, above: &Above) -> Option<Adapter>
     if name.is_empty() || name.contains('+') {
         return None;
     }
-    let is_rdma = net.get("gdr") == "1"
-        || hex(pci.get("class")).is_some_and(|class| class >> 8 == INFINIBAND_CLASS);
+    let layer = hex(pci.get("class")).and_then(|class| LinkLayer::of_pci_class(class >> 8));
+    let is_rdma = net.get("gdr") == "1" || layer == Some(LinkLayer::Infiniband);
     let kind = if hex(pci.get("vendor")) == Some(CRAY) || name.starts_with("cxi") {
         AdapterKind::Slingshot
     } else if is_rdma {
@@ -175,11 +183,12 @@ fn adapter(pci: Element<'_>, net: Element<'_>, above: &Above) -> Option<Adapter>
     // A socket has the port 0.
     let number = net.get("port").parse().unwrap_or(1).max(1);
     let mbits = net.get("speed").parse().ok().filter(|mbits| (1..=MOST_MBITS).contains(mbits));
+    let link_layer = layer.filter(|_| kind == AdapterKind::Rdma);
     Some(Adapter {
         pci: pci.get("busid").parse().ok(),
         numa: above.numa,
         slot_gbps: above.slot_gbps,
-        ports: vec![Port { mbits, ..Port::numbered(number) }],
+        ports: vec![Port { mbits, link_layer, ..Port::numbered(number) }],
         ..Adapter::new(name, kind)
     })
 }

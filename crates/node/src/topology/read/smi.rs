@@ -15,10 +15,21 @@ use crate::topology::{Error, Facts};
 
 /// `None` if the text holds no row of these tools' output.
 pub(super) fn read(text: &str) -> Result<Option<Facts>, Error> {
+    if let Some(row) = intel_row(text) {
+        let cause = "this is the matrix of xpu-smi, and Intel GPUs are not supported";
+        return Err(Error::at(text, row, cause));
+    }
     match nvidia::read(text)? {
         None => amd::read(text),
         facts => Ok(facts),
     }
+}
+
+/// The first row of `xpu-smi topology -m`, which starts `GPU 0/0 S`.
+fn intel_row(text: &str) -> Option<&str> {
+    const NAME: &str = "GPU 0/0";
+    let mut rows = text.match_indices(NAME).map(|(at, _)| &text[at..]);
+    rows.find(|row| grammar::word(grammar::skip_gap(&row[NAME.len()..])) == "S")
 }
 
 /// The refusal of a text that ends with a table's first line.

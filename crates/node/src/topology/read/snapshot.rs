@@ -32,6 +32,8 @@ struct Snapshot {
     #[serde(default, deserialize_with = "at_most::<_, _, { limits::CORES }>")]
     #[serde(skip_serializing_if = "Vec::is_empty")]
     l3: Vec<IdSet>,
+    #[serde(default, skip_serializing_if = "IdSet::is_empty")]
+    slow_cpus: IdSet,
     #[serde(deserialize_with = "at_most::<_, _, { limits::GPUS }>")]
     gpus: Vec<GpuEntry>,
     #[serde(default, deserialize_with = "at_most::<_, _, { limits::NICS }>")]
@@ -57,6 +59,10 @@ struct NumaEntry {
     socket: Option<u32>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     memory_only: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    memoryless: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    nearest_memory: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -253,6 +259,8 @@ impl Snapshot {
             let node = facts.numa_node(entry.id)?;
             (node.cpus, node.socket) = (entry.cpus.unwrap_or_default(), entry.socket);
             node.memory_only = entry.memory_only && node.cpus.is_empty();
+            node.memoryless = entry.memoryless && !node.memory_only;
+            node.nearest_memory = entry.nearest_memory;
             if facts.numa.len() == known {
                 return Err(Error::new(format_args!("NUMA node {} is listed twice", entry.id)));
             }
@@ -291,6 +299,7 @@ impl Snapshot {
             facts.adapters.push(adapter);
         }
         (facts.cores, facts.l3_caches) = (self.cores, self.l3);
+        facts.slow_cpus = self.slow_cpus;
         facts.notes = self.notes.iter().map(crate::topology::error::plain).collect();
         Ok(facts)
     }
@@ -322,6 +331,8 @@ impl Serialize for Topology {
             cpus: Some(node.cpus.clone()).filter(|cpus| !cpus.is_empty()),
             socket: node.socket,
             memory_only: node.memory_only,
+            memoryless: node.memoryless,
+            nearest_memory: node.nearest_memory,
         });
         let links = pairs(self.gpus.len()).map(|(a, b)| {
             let &Link { kind, direct, gbps, width } = self.link(GpuIndex(a), GpuIndex(b));
@@ -332,6 +343,7 @@ impl Serialize for Topology {
             numa: numa.collect(),
             cores: self.cores.clone(),
             l3: self.l3_caches.clone(),
+            slow_cpus: self.slow_cpus.clone(),
             adapters: self.adapters.iter().cloned().map(AdapterEntry::of).collect(),
             gpus: self.gpus.iter().cloned().map(GpuEntry::of).collect(),
             links: links.collect(),

@@ -2,7 +2,7 @@
 
 use topobind_gpu::check::reading::Source;
 use topobind_gpu::check::run::sensors::SensorConfig;
-use topobind_node::topology::{Adapter, AdapterKind, GpuIndex, LinkLayer, PortState, Topology};
+use topobind_node::topology::{Adapter, GpuIndex, LinkLayer, PortState, Topology};
 
 use super::{REPORT_IT, Report, Settings, names, readings};
 use crate::doctor::findings::{Findings, Topic};
@@ -10,7 +10,7 @@ use crate::doctor::findings::{Findings, Topic};
 pub(super) fn examine(settings: &Settings, topology: &Topology, report: &mut Report) {
     let findings = &mut report.findings;
     let fast: Vec<&Adapter> =
-        topology.adapters().iter().filter(|adapter| adapter.kind != AdapterKind::Other).collect();
+        topology.adapters().iter().filter(|adapter| adapter.is_on_fabric()).collect();
     if fast.is_empty() {
         return findings.ok(Topic::Adapters, "the node has no RDMA or Slingshot adapter");
     }

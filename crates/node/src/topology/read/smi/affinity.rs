@@ -272,10 +272,12 @@ fn may_be_cut(cpus: &str) -> bool {
 }
 
 /// The one NUMA node that a list names for a GPU. On Grace, as in `0,2-17`, the processor's node
-/// is followed by eight nodes for the memory of each of its GPUs.
+/// is followed by eight nodes for the memory of each of its GPUs. Some drivers leave out the first
+/// of each eight, which is the GPU NUMA ID, as in `0,3-9,11-17`.
 fn nearest_node(nodes: &IdSet) -> Option<u32> {
     let first = nodes.first()?;
-    let on_grace = nodes.len() % 8 == 1 && !nodes.contains(first + 1);
     let rest: Vec<u32> = nodes.iter().skip(1).collect();
-    (on_grace && rest.windows(2).all(|pair| pair[0] + 1 == pair[1])).then_some(first)
+    let mut runs = rest.chunk_by(|a, b| a + 1 == *b);
+    let on_grace = runs.all(|run| run.len() == 7 || run.len().is_multiple_of(8));
+    (on_grace && !nodes.contains(first + 1)).then_some(first)
 }
