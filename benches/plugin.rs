@@ -19,7 +19,7 @@ fn measure<const N: usize>(
     step: &str,
     cases: [(&str, &str); N],
 ) -> [Duration; N] {
-    let job = cluster.sh("salloc -Q --no-shell --exclusive --gpus-per-node=$(sinfo -ho %G | tr -dc 0-9); squeue -ho %i");
+    let job = cluster.sh("salloc -Q --no-shell --exclusive --gpus-per-node=8; squeue -ho %i");
     let job = format!("--jobid={}", job.exits(0).stdout.trim());
     let mut times = [const { Vec::new() }; N];
     for run in 0..RUNS {

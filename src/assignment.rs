@@ -61,7 +61,8 @@ impl Assignment {
     pub fn taken_port(&self) -> Option<String> {
         let value = |name: &str| self.variables.get(name)?.as_deref();
         let is_ours = value("TOPOBIND_ADDED")?.split(',').any(|name| name == "MASTER_PORT");
-        let port: u16 = value("MASTER_PORT").filter(|_| is_ours && value("RANK") == Some("0"))?.parse().ok()?;
+        let port: u16 =
+            value("MASTER_PORT").filter(|_| is_ours && value("RANK") == Some("0"))?.parse().ok()?;
         // It binds as PyTorch will, and never listens, so no other rank can reach it.
         let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).ok()?;
         rustix::net::sockopt::set_socket_reuseaddr(&socket, true).ok()?;

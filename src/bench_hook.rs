@@ -151,6 +151,7 @@ fn check(
     }
     let program = config.program.display();
     trust::check(&config.program).map_err(|error| format!("will not start {program}: {error}"))?;
+    config.check_sources()?;
     let mut command = command(config, job, node, &gres, deadline);
     match hook {
         Hook::Prolog => command.args(job.multi_node.then_some("--multi-node")),

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use topobind_node::syntax::quoted;
-use topobind_node::sys::store;
+use topobind_node::sys::{store, trust};
 use topobind_node::topology::{Topology, Vendor};
 
 use crate::gpu_bind::Request;
@@ -112,6 +112,14 @@ impl Config {
             config.program = installed_program(library);
         }
         (config, problems)
+    }
+
+    /// Refuses a description of the node that someone else could change, since root acts on it.
+    pub fn check_sources(&self) -> Result<(), String> {
+        let mut files = self.topology.iter().filter(|source| source.is_absolute());
+        files
+            .try_for_each(|file| trust::check(file))
+            .map_err(|error| format!("topology= is refused: {error}"))
     }
 
     /// The file of a fire drill on this node. Removing the file ends the drill.

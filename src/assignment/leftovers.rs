@@ -22,7 +22,9 @@ pub fn ours(var: &dyn Fn(&str) -> Option<String>) -> Vec<(&'static str, Option<S
 }
 
 /// The same without the process map, which stays true for as long as the step does.
-pub(super) fn of_placement(var: &dyn Fn(&str) -> Option<String>) -> Vec<(&'static str, Option<String>)> {
+pub(super) fn of_placement(
+    var: &dyn Fn(&str) -> Option<String>,
+) -> Vec<(&'static str, Option<String>)> {
     ALWAYS.into_iter().map(|name| (name, None)).chain(gpu_bind::left_by_outer_step(var)).collect()
 }
 

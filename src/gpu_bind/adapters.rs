@@ -8,7 +8,9 @@ use topobind_node::topology::{
 
 use super::Step;
 use super::environment::{Variables, list};
-use super::inherited::{CRAY_MAPPING, CRAY_MPICH, CRAY_POLICY, CXI_DEVICES, Inherited, MAPPED, UCX_DEVICES};
+use super::inherited::{
+    CRAY_MAPPING, CRAY_MPICH, CRAY_POLICY, CXI_DEVICES, Inherited, MAPPED, UCX_DEVICES,
+};
 
 /// Every task gets Cray MPICH's list of all tasks, so it is left out for more than this.
 const MOST_MAPPED_TASKS: usize = 1024;

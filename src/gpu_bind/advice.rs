@@ -72,7 +72,11 @@ pub(super) fn idle_gpus(request: &Request, held: usize, taken: usize) -> Option<
 
 /// One line if a framework's tasks have one core each, which is Slurm's default and starves their
 /// data loaders, although the node has more for their GPUs.
-pub(super) fn single_cores(node: &Topology, request: &Request, tasks: &[TaskPlan]) -> Option<String> {
+pub(super) fn single_cores(
+    node: &Topology,
+    request: &Request,
+    tasks: &[TaskPlan],
+) -> Option<String> {
     let is_framework = matches!(request.preset, Some(Preset::Torch | Preset::Jax));
     let is_open = request.resolved.keeps_count && request.resolved.cpus_per_task.is_none();
     let threads = node.cores().first().map_or(1, IdSet::len);

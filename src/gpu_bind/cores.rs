@@ -73,7 +73,9 @@ impl<'a> Shares<'a> {
         }
         let (cores, least_cpus) = due(topology, step, request);
         let cpus = match cores {
-            Some(cores) => pool::to_deal(topology, step.pool(), (cores, least_cpus), step.tasks.len()),
+            Some(cores) => {
+                pool::to_deal(topology, step.pool(), (cores, least_cpus), step.tasks.len())
+            }
             None => step.cpus_of_tasks(),
         };
         let mut units = Units::cores(&cpus, topology);
@@ -295,7 +297,8 @@ impl<'a> Shares<'a> {
 fn due(topology: &Topology, step: &Step, request: &Request) -> (Option<Cores>, usize) {
     let asked = request.resolved.cpus_per_task;
     // Ranks wait for the slowest, so several do better without slow cores than with their share.
-    let avoids_slow = asked.is_none() && step.tasks.len() > 1 && step.pool().overlap(topology.slow_cpus()) > 0;
+    let avoids_slow =
+        asked.is_none() && step.tasks.len() > 1 && step.pool().overlap(topology.slow_cpus()) > 0;
     if request.cores != Some(Cores::Auto) || !request.resolved.keeps_count || avoids_slow {
         return (request.cores, asked.unwrap_or(0));
     }

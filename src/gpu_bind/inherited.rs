@@ -28,7 +28,8 @@ pub const TORCH_VARIABLES: [&str; 6] =
     ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", MASTER_ADDR, MASTER_PORT];
 
 /// Those that a user may set to steer the plan.
-const STEERING: [&str; 6] = [UCX_DEVICES, CXI_DEVICES, CRAY_POLICY, CRAY_MAPPING, MASTER_ADDR, MASTER_PORT];
+const STEERING: [&str; 6] =
+    [UCX_DEVICES, CXI_DEVICES, CRAY_POLICY, CRAY_MAPPING, MASTER_ADDR, MASTER_PORT];
 /// Those that a plan sets whatever they held.
 const OVERWRITTEN: [&str; 5] =
     ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "JAX_LOCAL_DEVICE_IDS"];

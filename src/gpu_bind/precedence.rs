@@ -18,10 +18,13 @@ pub struct LauncherOptions {
     pub cpus_per_task: Option<usize>,
     /// `--gpus-per-task`, if the step has so many for each task.
     pub gpus_per_task: Option<usize>,
+    /// Whether `--cpu-bind` names a binding.
     pub cpu_bind: bool,
+    /// Whether `--mem-bind` does.
     pub mem_bind: bool,
-    /// The most tasks on any node of the step, and the fewest GPUs that one of them can use.
+    /// The most tasks on any node of the step.
     pub most_tasks: usize,
+    /// The fewest GPUs that the step can have on a node.
     pub fewest_gpus: usize,
 }
 
@@ -57,13 +60,17 @@ impl Request {
             || typed.cores == Some(Cores::Auto) && options.cpus_per_task.is_some();
         if options.cpu_bind {
             if typed.cores.is_some() || typed.cpus == Some(Cpus::Near) {
-                resolved.overruled.push("--cpu-bind decides the CPUs, so they stay as it set them".into());
+                resolved
+                    .overruled
+                    .push("--cpu-bind decides the CPUs, so they stay as it set them".into());
             }
             (request.cpus, request.cores) = (Some(Cpus::Keep), None);
         }
         if options.mem_bind {
             if typed.mem.is_some_and(|mem| mem != Memory::Keep) {
-                resolved.overruled.push("--mem-bind decides the memory policy, so mem= is left out".into());
+                resolved
+                    .overruled
+                    .push("--mem-bind decides the memory policy, so mem= is left out".into());
             }
             request.mem = Some(Memory::Keep);
         }

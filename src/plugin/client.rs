@@ -93,7 +93,9 @@ pub fn start(context: Context, config: Config) {
     // The command of `salloc` runs here, where the outer task's GPUs are still its own.
     if client != Client::Salloc && leftovers::are_in(&own_variable) {
         leftovers::vendors(&own_variable).iter().for_each(|name| host::set_var(name, None));
-        for (name, value) in leftovers::ours(&own_variable) { host::set_var(name, value.as_deref()); }
+        for (name, value) in leftovers::ours(&own_variable) {
+            host::set_var(name, value.as_deref());
+        }
     }
 
     let accepted = |form: Form, text: &str| match config.rewrite {

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use topobind_counters::{Blocks, Error, Library, plan};
 
 use crate::Site;
-use crate::made_up::BLOCKS;
+use crate::made_up::{self, BLOCKS};
 
 /// A block, an instance and an event.
 type Counter = (&'static str, u32, usize);
@@ -94,4 +94,20 @@ proptest! {
         prop_assert_eq!(packed, wanted);
         prop_assert!(result.lower_bound <= result.passes.len());
     }
+}
+
+#[test]
+fn metrics_that_add_up_the_counter_before_them_get_a_pass_each() {
+    let sum = "<metric name=\"SQ_ACCUM_PREV_HIRES\" block=SQ event=99 descr=\"Sum.\"></metric>\n";
+    let latency =
+        |n| made_up::derived(&format!("Latency{n}"), &format!("SQ_{n}*0+SQ_ACCUM_PREV_HIRES"));
+    let text =
+        format!("<gfx90a>\n{}{sum}{}{}</gfx90a>", made_up::counters(4), latency(0), latency(1));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    let catalog = Library::load(&[file.path()]).unwrap().catalog("gfx90a").unwrap();
+    let found = plan(&catalog, &Blocks::of(&catalog), &["Latency0", "Latency1", "SQ_2"]).unwrap();
+    let metrics = Vec::from_iter(found.passes.iter().map(|pass| pass.metrics.join(" ")));
+    assert_eq!(metrics, ["Latency0 SQ_2", "Latency1"]);
+    assert_eq!(found.passes[0].counters, BTreeMap::from([("SQ", 3)]));
 }

@@ -8,6 +8,7 @@ use topobind_testkit::{cluster, common};
 mod launchers;
 mod mpi;
 mod presets;
+mod recipes;
 
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};

@@ -63,3 +63,20 @@ fn debians_open_mpi() {
 fn mpich_over_pmi2() {
     reduces_and_finds_its_peers(&flags_of("mpich"), MPICH);
 }
+
+/// This machine has no RDMA port, so UCX misses the simulated one. It must take all else in the list.
+#[test]
+fn ucx_takes_our_list_and_still_connects_over_tcp() {
+    let cluster = Setup::plugin("topology=dgx-h100").start();
+    let endpoint = "sh -c 'echo $UCX_NET_DEVICES; UCX_TLS=tcp,self ucx_info -e -u t -P inter'";
+    let step = "srun -Q --exclusive -n1 --gpus=1 --gpu-bind=topo:nic=near";
+    let run = cluster.sh(&format!("{step} {endpoint} 2>&1")).exits(0);
+    let (list, rest) = run.stdout.split_once('\n').unwrap();
+    let port = list.split(',').next().unwrap();
+    assert!(port.starts_with("mlx5_") && rest.contains("tcp/"), "{}", run.stdout);
+    let missing = format!("network device '{port}' is not available");
+    assert!(rest.lines().all(|line| !line.contains("WARN") || line.contains(&missing)), "{rest}");
+
+    let alone = format!("UCX_NET_DEVICES={port} UCX_TLS=tcp,self ucx_info -e -u t -P inter");
+    assert!(!cluster.sh(&alone).stdout.contains("lane[0]"));
+}

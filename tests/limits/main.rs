@@ -10,4 +10,5 @@ mod samples;
 mod cases;
 mod markup;
 mod mutations;
+mod outputs;
 mod refusals;

@@ -104,7 +104,9 @@ fn a_malformed_layout_is_refused_at_the_place() {
         assert_refused(&["pack", "--by-node"], marked, cause);
     }
     map(&["pack"], "0: a\n1: a\n0: b\n").exits(2).says("line 3, column 1: rank 0 is listed twice");
-    map(&["pack"], "rank 0=a\nrank 0=b\n").exits(2).says("line 2, column 1: rank 0 is listed twice");
+    map(&["pack"], "rank 0=a\nrank 0=b\n")
+        .exits(2)
+        .says("line 2, column 1: rank 0 is listed twice");
     map(&["pack"], "rank 0=a\nb slots=2\n").exits(2).says("line 2, column 1: expected rank N=HOST");
     map(&["pack", "no-such-file"], "").exits(2).says("cannot read no-such-file");
 }

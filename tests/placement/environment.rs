@@ -154,3 +154,14 @@ fn on_a_node_of_two_vendors_each_runtime_shows_only_the_tasks_own() {
         .collect();
     assert_eq!(seen, [("0", vec![]), ("-1", vec![1]), ("-1", vec![2])]);
 }
+
+#[test]
+fn on_mig_each_task_sees_its_own_instance_first_even_under_view_all() {
+    let gpu = |name: &str| json!({"vendor": "nvidia", "uuid": name, "pci": "0000:01:00.0"});
+    let node = machine(json!([]), ["MIG-a", "MIG-b"].map(gpu), Vec::new());
+    for request in ["topo:view=all", "topo:for=torch", "topo:for=jax"] {
+        let plan = plan(&node, request, unbound(2));
+        let lists = Vec::from_iter(plan.tasks.iter().map(|task| variable(task, CUDA).unwrap()));
+        assert_eq!(lists, ["MIG-a", "MIG-b"], "{request}");
+    }
+}

@@ -190,8 +190,11 @@ fn deepspeed_inside_a_placed_task_counts_and_torchrun_beside_its_count_does() {
     let slurm = "SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=1 SLURM_NODEID=0";
     let placed = "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 RANK=0 WORLD_SIZE=1 \
                   TOPOBIND_ADDED=RANK,LOCAL_RANK,WORLD_SIZE,LOCAL_WORLD_SIZE,MASTER_ADDR,MASTER_PORT";
-    for (outer, count) in [("", "LOCAL_SIZE"), (placed, "LOCAL_SIZE"), ("LOCAL_SIZE=8", "LOCAL_WORLD_SIZE")] {
-        let rank = format!("LOCAL_RANK=$r {count}=2 RANK=$r WORLD_SIZE=2 MASTER_ADDR=n1 MASTER_PORT=99");
+    for (outer, count) in
+        [("", "LOCAL_SIZE"), (placed, "LOCAL_SIZE"), ("LOCAL_SIZE=8", "LOCAL_WORLD_SIZE")]
+    {
+        let rank =
+            format!("LOCAL_RANK=$r {count}=2 RANK=$r WORLD_SIZE=2 MASTER_ADDR=n1 MASTER_PORT=99");
         let launcher = format!("for r in 0 1; do {rank} {TORCH_RANK}; done; exit");
         let run = Shell::new().run(&format!("{slurm} {outer} bash -c '{launcher}'"));
         assert_eq!(lines(run), ["0/2 0/2 n1:99", "1/2 1/2 n1:99"], "{outer}");
@@ -208,7 +211,8 @@ fn rank_zero_alone_warns_of_loopback_and_only_on_several_nodes() {
         ))
     };
     for address in ["localhost", "127.0.1.1", "::1"] {
-        let run = rank(0, 4, address).exits(0).says("cannot serve several nodes: rank 0 runs on n1");
+        let run =
+            rank(0, 4, address).exits(0).says("cannot serve several nodes: rank 0 runs on n1");
         assert_eq!(run.stdout, format!("0/4 0/2 {address}:99\n"));
     }
     assert_eq!(lines(rank(2, 4, "localhost")), ["2/4 0/2 localhost:99"]);

@@ -17,4 +17,5 @@ mod reference;
 mod request;
 mod scale;
 mod show;
+mod whole_machines;
 mod whole_rank;

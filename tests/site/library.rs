@@ -39,9 +39,7 @@ fn it_needs_only_the_c_runtime_and_is_never_unloaded() {
 fn it_has_no_gpu_library_and_no_reader_of_other_tools_output() {
     let bytes = std::fs::read(release_library()).unwrap();
     let text = String::from_utf8_lossy(&bytes);
-    for absent in
-        ["libamdhip64", "libcuda.so", "libnvidia-ml", "XGMI or PCIE", "hwloc's <topology>"]
-    {
+    for absent in ["hipMemcpy", "cuMemcpy", "nvmlInit", "XGMI or PCIE", "hwloc's <topology>"] {
         assert!(!text.contains(absent), "{absent}");
     }
 }

@@ -249,17 +249,23 @@ fn under_a_frameworks_preset_the_last_dimension_stays_within_the_node() {
 
 #[test]
 fn no_more_traffic_crosses_between_switches_than_in_slurms_layout() {
-    let switches = "SwitchName=a Nodes=n2,n4\nSwitchName=b Nodes=n1,n3\nSwitchName=top Switches=a,b";
+    let switches =
+        "SwitchName=a Nodes=n2,n4\nSwitchName=b Nodes=n1,n3\nSwitchName=top Switches=a,b";
     let setup = mi250x().nodes(4).conf("TopologyPlugin=topology/tree").env("TOPOLOGY", switches);
     let cluster = setup.start();
     let stock = cluster.tasks(&format!("{JOB} srun -n16 ./probe"));
     // What goes to the next rank along each dimension, where that is on another node or switch.
     let crossing = |tasks: &[Task], (rows, bytes): (usize, [usize; 2]), groups: u32| {
-        let group = |rank: usize| tasks[rank].env["SLURMD_NODENAME"][1..].parse::<u32>().unwrap() % groups;
+        let group =
+            |rank: usize| tasks[rank].env["SLURMD_NODENAME"][1..].parse::<u32>().unwrap() % groups;
         let width = 16 / rows;
         let next = |rank: usize| [(rank + width) % 16, rank - rank % width + (rank + 1) % width];
-        let pairs = (0..16).flat_map(|rank| next(rank).into_iter().zip(bytes).map(move |it| (rank, it)));
-        pairs.filter(|(a, (b, _))| group(*a) != group(*b)).map(|(_, (_, bytes))| bytes).sum::<usize>()
+        let pairs =
+            (0..16).flat_map(|rank| next(rank).into_iter().zip(bytes).map(move |it| (rank, it)));
+        pairs
+            .filter(|(a, (b, _))| group(*a) != group(*b))
+            .map(|(_, (_, bytes))| bytes)
+            .sum::<usize>()
     };
     let mut changed = 0;
     for grid @ (rows, [down, across]) in [(4, [9, 1]), (2, [1, 1]), (8, [3, 1]), (2, [1, 2])] {

@@ -8,6 +8,7 @@ mod devices;
 mod discovery;
 mod fallback;
 mod faults;
+mod gres_lines;
 mod grids;
 mod harness;
 mod locality;

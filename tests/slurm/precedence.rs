@@ -81,7 +81,8 @@ fn a_task_that_starts_its_own_workers_keeps_its_cores_and_hears_of_the_idle_gpus
 #[test]
 fn one_core_a_rank_gets_a_line_whose_cure_works() {
     let cluster = mi250x().start();
-    let step = format!("srun -Q --ntasks-per-node=8 --gpus-per-node=8 --gpu-bind=topo:{}", PRESETS[1]);
+    let step =
+        format!("srun -Q --ntasks-per-node=8 --gpus-per-node=8 --gpu-bind=topo:{}", PRESETS[1]);
     let (tasks, said) = run(&cluster, &step);
     assert!(counts(&tasks) == [1; 8] && said.contains("such as -c8"), "{said}");
     let (tasks, said) = run(&cluster, &format!("{step} -c8"));

@@ -120,7 +120,8 @@ fn exec(cluster: &Cluster) -> String {
            done; exit 1"#,
     );
     "--gpus-per-node=8 topobind exec --topology mi250x \
-     --bind topo:for=torch:cpus=keep:mem=keep sh meet".to_owned()
+     --bind topo:for=torch:cpus=keep:mem=keep sh meet"
+        .to_owned()
 }
 
 #[test]
@@ -181,7 +182,8 @@ fn an_address_of_the_users_that_cannot_be_rank_zeros_gets_one_warning() {
         ("n102", None),
         ("n2-fast", None),
     ] {
-        let run = cluster.sh(&format!("MASTER_ADDR={given} srun -Q -w n2,n3 {TORCH} ./probe")).exits(0);
+        let run =
+            cluster.sh(&format!("MASTER_ADDR={given} srun -Q -w n2,n3 {TORCH} ./probe")).exits(0);
         let lines = plugin_lines(&run);
         assert_eq!(lines.len(), usize::from(warning.is_some()), "{given}: {lines:?}");
         assert!(warning.is_none_or(|words| lines[0].contains(words)), "{lines:?}");

@@ -39,7 +39,12 @@ struct Job {
 fn jobs() -> impl Strategy<Value = Job> {
     let one_of = |words: &'static str| select(Vec::from_iter(words.split('|')));
     let start = select(vec![Start::Srun, Start::Inherited, Start::InJob, Start::Nested]);
-    let size = (1..=2usize, 1..=8usize, 0..3usize, select(vec![None, None, Some(1), Some(3), Some(8), Some(20)]));
+    let size = (
+        1..=2usize,
+        1..=8usize,
+        0..3usize,
+        select(vec![None, None, Some(1), Some(3), Some(8), Some(20)]),
+    );
     let resources = [
         "--gpus-per-node=8|--gpus-per-node=8|--gpus-per-node=3|--gres=gpu:4|--gpus=4|--gpus-per-task=1|--gpus-per-task=2",
         "||--exclusive",
@@ -77,8 +82,11 @@ impl Job {
             Start::InJob => format!("{whole} srun {resources} {step}"),
             Start::Nested => {
                 let resources = resources.replace("--exclusive", "");
-                let outer = if request.is_empty() { "" } else { "--gpu-bind=topo:for=torch:gpus=1" };
-                format!("{whole} srun -N1 -n1 --cpu-bind=none {outer} srun --overlap {resources} {step}")
+                let outer =
+                    if request.is_empty() { "" } else { "--gpu-bind=topo:for=torch:gpus=1" };
+                format!(
+                    "{whole} srun -N1 -n1 --cpu-bind=none {outer} srun --overlap {resources} {step}"
+                )
             }
         };
         format!("{variables} {launch}")
@@ -94,15 +102,19 @@ impl Job {
         assert_eq!(run.code, Some(0), "{context}");
         let by_node = |tasks: &'_ [Task]| {
             let mut nodes: BTreeMap<String, Vec<Task>> = BTreeMap::new();
-            tasks.iter().for_each(|it| nodes.entry(it.env["SLURM_NODEID"].clone()).or_default().push(it.clone()));
+            tasks.iter().for_each(|it| {
+                nodes.entry(it.env["SLURM_NODEID"].clone()).or_default().push(it.clone())
+            });
             Vec::from_iter(nodes.into_values())
         };
         let counts = |tasks| Vec::from_iter(by_node(tasks).iter().map(Vec::len));
         assert_eq!(counts(&ours), counts(stock), "{context}");
 
         for (task, twin) in ours.iter().zip(stock) {
-            let keeps = |name: &str| assert_eq!(task.var(name), twin.var(name), "{name}: {context}");
-            let stated = [("-m ", "SLURM_NODEID"), ("--mem-bind", "memory"), ("MASTER_PORT", "MASTER_PORT")];
+            let keeps =
+                |name: &str| assert_eq!(task.var(name), twin.var(name), "{name}: {context}");
+            let stated =
+                [("-m ", "SLURM_NODEID"), ("--mem-bind", "memory"), ("MASTER_PORT", "MASTER_PORT")];
             stated.iter().filter(|(option, _)| self.says(option)).for_each(|(_, name)| keeps(name));
             if twin.var("MASTER_ADDR") == Some("mine") {
                 keeps("MASTER_ADDR");
@@ -141,7 +153,8 @@ fn compare(cluster: &Cluster, job: &Job) -> bool {
     for keys in ["for=mpi", "for=torch", "for=jax", &grid, ""] {
         let default = if keys.is_empty() { "default=topo:for=torch" } else { "" };
         cluster.set_plugstack(&plugin_line(&format!("topology=mi250x {default}")));
-        let request = if keys.is_empty() { String::new() } else { format!("--gpu-bind=topo:{keys}") };
+        let request =
+            if keys.is_empty() { String::new() } else { format!("--gpu-bind=topo:{keys}") };
         let script = job.script(&request);
         job.assert_no_worse(&twins, &cluster.sh(&script), &script);
     }

@@ -304,3 +304,18 @@ fn a_transfer_that_the_clock_did_not_see_has_no_rate() {
     let row = &run.json()["transfers"][0];
     assert!(row["gbps"].is_null() && row["ms"].is_null(), "{row}");
 }
+
+#[test]
+fn transfers_that_take_turns_are_together_no_faster_than_one_after_another() {
+    let Some(node) = amd(&[]) else { return };
+    let mut command = node.command(PROGRAM);
+    command.env("GPU_MAX_HW_QUEUES", "1");
+    let config = "3 4 (G0->G0->G1) (G0->G0->G2) (G0->G0->G3)";
+    let run = sweep_by(command, "--bytes 4M --warmups 1 --iterations 1", config).exits(0);
+    let rows = |word: &'static str| run.stdout.lines().filter(move |line| line.contains(word));
+    let ms =
+        |row: &str| row.split_whitespace().rev().find_map(|it| it.parse::<f64>().ok()).unwrap();
+    let each: Vec<f64> = rows("->").map(ms).collect();
+    let together = ms(rows("together").next().unwrap());
+    assert!(each.len() == 3 && together >= 0.95 * each.iter().sum::<f64>(), "{}", run.stdout);
+}

@@ -41,11 +41,15 @@ pub fn plan<'a>(
     }
     let mut resolver =
         Resolver { catalog, blocks, resolved: HashMap::new(), path: Vec::new(), uses: 0 };
-    let items: Vec<Uses<'a>> =
-        names.iter().map(|name| resolver.requested(name)).collect::<Result<_, _>>()?;
+    let items: Vec<Uses<'a>> = names
+        .iter()
+        .map(|name| Ok(with_sum(name, resolver.requested(name)?)))
+        .collect::<Result<_, Error>>()?;
 
-    let capacity =
-        |&(block, _): &Instance<'_>| blocks.get(block).ok().and_then(|block| block.capacity);
+    let capacity = |instance: &Instance<'_>| match *instance {
+        SUM => Some(1),
+        (block, _) => blocks.get(block).ok().and_then(|block| block.capacity),
+    };
     let packing = rounds::pack(&items, |instance| capacity(instance).unwrap_or(0).into()).map_err(
         |error| {
             let (metric, block) = (names[error.item].to_owned(), error.resource.0.to_owned());
@@ -75,7 +79,18 @@ pub fn plan<'a>(
     Ok(Passes { passes, lower_bound: packing.lower_bound.max(1), unindexed })
 }
 
+/// The counters `SQ_ACCUM_PREV` and `SQ_ACCUM_PREV_HIRES` add up the one that is set just before
+/// them. Two metrics in a pass would read the same sum, so each takes the only place of this block.
+const SUM: Instance<'static> = ("", 0);
+
+fn with_sum<'a>(metric: &'a str, uses: Uses<'a>) -> Uses<'a> {
+    let sums = |(_, setting): &Use<'_>| matches!(setting, Setting::Plain(name) if name.starts_with("SQ_ACCUM_PREV"));
+    let own = uses.iter().any(sums).then_some((SUM, Setting::Plain(metric)));
+    uses.iter().copied().chain(own).collect()
+}
+
 fn busiest<'a>(mut uses: Vec<Use<'a>>) -> BTreeMap<&'a str, u32> {
+    uses.retain(|(instance, _)| *instance != SUM);
     uses.sort_unstable();
     uses.dedup();
     let mut most = BTreeMap::new();

@@ -18,7 +18,7 @@ mod transfer;
 pub mod watchdog;
 
 pub use backend::{BackendKind, Error, Fault, Opened, Setup, Unusable, open};
-pub use outcome::{Measurement, Outcome, Timing};
+pub use outcome::{Measurement, Outcome, Timing, median};
 pub use program::{Program, Role, Task};
 pub use runner::{NoRoom, Observer, Options, Runner};
 use topobind_node::topology::Topology;

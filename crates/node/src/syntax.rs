@@ -10,6 +10,7 @@ const CONTEXT: usize = 36;
 /// A fault in some text. It displays as the cause, the line, and a caret under the place.
 ///
 /// ```
+/// # use topobind_node as topobind;
 /// let error = "0-3,x".parse::<topobind::idset::IdSet>().unwrap_err();
 /// assert_eq!((error.line(), error.column()), (1, 5));
 /// assert!(error.to_string().ends_with("  0-3,x\n      ^"));

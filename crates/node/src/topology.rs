@@ -20,7 +20,9 @@ mod routes;
 pub mod vendor;
 pub mod visibility;
 
-pub use adapters::{Adapter, AdapterKind, Candidate, Fabric, JobNetwork, LinkLayer, Port, PortState};
+pub use adapters::{
+    Adapter, AdapterKind, Candidate, Fabric, JobNetwork, LinkLayer, Port, PortState,
+};
 pub use builtin::BUILTIN_NAMES;
 pub use error::Error;
 pub use facts::Facts;

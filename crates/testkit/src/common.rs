@@ -18,9 +18,13 @@ pub fn target_dir() -> &'static Path {
     Path::new(PROGRAM).ancestors().nth(2).unwrap()
 }
 
-/// Where tests keep what they build.
+/// Where tests keep what they build. Another release of Debian has another C library, and its tests
+/// may run at the same time.
 pub fn scratch_dir() -> PathBuf {
-    target_dir().join("tmp")
+    let release = std::fs::read_to_string("/etc/debian_version").unwrap_or_default();
+    let directory = target_dir().join("tmp").join(release.trim().replace('/', "-"));
+    std::fs::create_dir_all(&directory).unwrap();
+    directory
 }
 
 /// A file that `make` builds before it runs the tests, so that no test builds it again.

@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod common;
 pub mod cuda;
+pub mod manual;
 pub mod nvml;
 pub mod rocm;
 pub mod sdk;

@@ -201,7 +201,10 @@ fn record(args: &Args, check: &Check, report: &Report, check_run: Option<&CheckR
     check.revise(None, |results: &mut Results| {
         results.record(report, &outcomes);
         if let Some(path) = &args.prometheus {
-            warn(path, store::replace_file(path, publish::prometheus(report, results).as_bytes()));
+            let spared = output::spare_unless_ours("prometheus", path, "# HELP topobind_");
+            let write =
+                |()| store::replace_file(path, publish::prometheus(report, results).as_bytes());
+            warn(path, spared.map_err(|failure| io::Error::other(failure.message)).and_then(write));
         }
     });
     if let Some(path) = &args.replay {

@@ -153,7 +153,9 @@ impl Placer<'_> {
         if let Err(refusal) = applied {
             log::warn!("{}: rank {rank} {refusal}", launcher::node_name());
         }
-        if *place.launcher != TORCHRUN && let Some(text) = assignment.taken_port() {
+        if !place.launcher.sets_torch_variables()
+            && let Some(text) = assignment.taken_port()
+        {
             log::warn!("{}: {text}", launcher::node_name());
         }
         if self.request.verbose {

@@ -73,7 +73,8 @@ pub const SLURM: Launcher = launcher(
 );
 
 /// In the order in which they usually nest, the innermost first.
-const LAUNCHERS: [&Launcher; 9] = [&TORCHRUN, &DEEPSPEED, &OPEN_MPI, &MVAPICH2, &MVAPICH, &HYDRA, &PALS, &FLUX, &SLURM];
+const LAUNCHERS: [&Launcher; 9] =
+    [&TORCHRUN, &DEEPSPEED, &OPEN_MPI, &MVAPICH2, &MVAPICH, &HYDRA, &PALS, &FLUX, &SLURM];
 
 /// Another process, with the environment that it started with if we may read that.
 pub struct Process {
@@ -182,7 +183,8 @@ fn innermost() -> Option<(&'static Launcher, Option<Process>)> {
         let is_lost =
             |it: &&&Launcher| it.marks(|name| ancestor.var(name)) != it.marks(own_variable);
         // Two launchers share LOCAL_RANK, and only the inner one has set its count as well.
-        let keeps_count = |it: &&&Launcher| ancestor.var(it.local_size) == own_variable(it.local_size);
+        let keeps_count =
+            |it: &&&Launcher| ancestor.var(it.local_size) == own_variable(it.local_size);
         if let Some(launcher) = present.iter().filter(is_lost).min_by_key(keeps_count) {
             return Some((launcher, Some(ancestor)));
         }

@@ -1,7 +1,9 @@
 //! Results to stdout, messages to stderr.
 
 use std::fmt::{self, Display};
-use std::io::{self, BufWriter, Write};
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
+use std::path::Path;
 use std::sync::Mutex;
 
 use serde::Serialize;
@@ -32,6 +34,21 @@ pub fn json(value: &impl Serialize) -> Result<(), Failure> {
     })
 }
 
+/// Refuses to overwrite a file that holds anything but an earlier output, which starts with `mark`.
+pub fn spare_unless_ours(option: &str, path: &Path, mark: &str) -> Result<(), Failure> {
+    let mut start = Vec::new();
+    if path.is_file() {
+        File::open(path).and_then(|file| file.take(mark.len() as u64).read_to_end(&mut start)).ok();
+    }
+    if start.is_empty() || start == mark.as_bytes() {
+        return Ok(());
+    }
+    Err(Failure::usage(format!(
+        "{option} names a file to write, and {} holds something else; remove it, or name another",
+        path.display()
+    )))
+}
+
 /// Rows under a header, in columns as wide as their content. It displays without a last newline.
 pub struct Table {
     rows: Vec<Vec<String>>,
@@ -51,13 +68,25 @@ impl Table {
 
 impl Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut widths = vec![0; self.rows.iter().map(Vec::len).max().unwrap_or(0)];
-        for (column, cell) in self.rows.iter().flat_map(|row| row.iter().enumerate()) {
-            widths[column] = widths[column].max(cell.chars().count());
+        Rows(self.rows.iter()).fmt(f)
+    }
+}
+
+/// A table whose rows are made as they are needed, and so twice.
+pub struct Rows<I>(pub I);
+
+impl<I: Iterator<Item: AsRef<[String]>> + Clone> Display for Rows<I> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut widths = Vec::new();
+        for row in self.0.clone() {
+            widths.resize(widths.len().max(row.as_ref().len()), 0);
+            for (cell, width) in row.as_ref().iter().zip(&mut widths) {
+                *width = cell.chars().count().max(*width);
+            }
         }
-        for (number, row) in self.rows.iter().enumerate() {
+        for (number, row) in self.0.clone().enumerate() {
             let mut line = String::new();
-            for (cell, width) in row.iter().zip(&widths) {
+            for (cell, width) in row.as_ref().iter().zip(&widths) {
                 line.push_str(cell);
                 line.extend(std::iter::repeat_n(' ', width + 2 - cell.chars().count()));
             }

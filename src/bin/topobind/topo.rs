@@ -11,7 +11,7 @@ use topobind_node::topology::Topology;
 
 use crate::failure::{Exit, Failure};
 use crate::node::{NVML_TIMEOUT, NodeArgs};
-use crate::output;
+use crate::{output, site};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,11 +26,15 @@ pub struct Args {
     #[arg(long, conflicts_with = "format")]
     json: bool,
 
-    /// With --format gres: what Slurm counts as a socket on this node [default: package]
+    /// With --format gres: what Slurm counts as a socket on this node [default: by slurm.conf, or else package]
     ///
     /// Slurm 24.11 and later may drain a node whose Cores= are neither one socket nor all.
     #[arg(long, value_enum, value_name = "PART")]
     socket: Option<gres::Socket>,
+
+    /// With --format gres: Slurm's name for the node [default: $SLURMD_NODENAME, or the host's name]
+    #[arg(long = "node", value_name = "NAME")]
+    name: Option<String>,
 
     /// How long to wait for NVML before falling back to the PCI tree
     #[arg(long, value_name = "MILLISECONDS", hide = true)]
@@ -52,8 +56,9 @@ enum Format {
 }
 
 pub fn run(args: Args) -> Result<Exit, Failure> {
-    if args.socket.is_some() && args.format != Format::Gres {
-        return Err(Failure::usage("--socket goes with --format gres"));
+    let for_gres = args.socket.map(|_| "--socket").or(args.name.as_ref().map(|_| "--node"));
+    if let Some(option) = for_gres.filter(|_| args.format != Format::Gres) {
+        return Err(Failure::usage(format!("{option} goes with --format gres")));
     }
     let timeout = args.nvml_timeout.map_or(NVML_TIMEOUT, Duration::from_millis);
     let node = args.node.load_with(timeout, args.require_nvml)?;
@@ -61,7 +66,8 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
         _ if args.json => output::json(&node)?,
         Format::Table => output::line(table::describe(&node))?,
         Format::Gres => {
-            output::line(gres::lines(with_gpus(&node)?, args.socket.unwrap_or_default())?)?
+            let declared = gres::Declared::of(site::node_name(args.name.as_deref())?)?;
+            output::line(gres::lines(with_gpus(&node)?, args.socket, &declared)?)?
         }
         Format::Svg => output::line(picture::draw(with_gpus(&node)?, None, ""))?,
     }

@@ -21,7 +21,9 @@ pub(super) fn deal(
         let is_new = |at: &usize| *at == 0 || !topology.same_package(gpus[at - 1], gpus[*at]);
         turns.extend((0..gpus.len()).filter(is_new).map(|at| (task, at, gpus[at])));
     }
-    turns.sort_by_key(|(_, _, gpu)| if shares[gpu.0].len() > 1 { 0 } else { candidates[gpu.0].len() });
+    turns.sort_by_key(
+        |(_, _, gpu)| if shares[gpu.0].len() > 1 { 0 } else { candidates[gpu.0].len() },
+    );
 
     let mut picks: Vec<Vec<(usize, Candidate)>> = vec![Vec::new(); tasks.len()];
     let mut users_of_adapter = vec![0_usize; topology.adapters().len()];

@@ -14,7 +14,12 @@ const MOST_NODES: usize = 63;
 
 /// The CPUs that `cores=` deals out to so many tasks. Ranks wait for the slowest of them, so a
 /// hybrid processor's slow cores stay out if the others are enough.
-pub(super) fn to_deal(topology: &Topology, cpus: IdSet, (cores, least_cpus): (Cores, usize), tasks: usize) -> IdSet {
+pub(super) fn to_deal(
+    topology: &Topology,
+    cpus: IdSet,
+    (cores, least_cpus): (Cores, usize),
+    tasks: usize,
+) -> IdSet {
     if cpus.overlap(topology.slow_cpus()) == 0 {
         return cpus;
     }
@@ -24,7 +29,8 @@ pub(super) fn to_deal(topology: &Topology, cpus: IdSet, (cores, least_cpus): (Co
         // A few fast cores do less than many slow ones.
         Cores::Auto => tasks.max(Units::cores(&cpus, topology).len().div_ceil(3)),
     };
-    let is_enough = Units::cores(&fast, topology).len() >= needed && fast.len() / tasks >= least_cpus;
+    let is_enough =
+        Units::cores(&fast, topology).len() >= needed && fast.len() / tasks >= least_cpus;
     if is_enough { fast } else { cpus }
 }
 
@@ -45,7 +51,8 @@ fn cores_of(topology: &Topology) -> Cow<'_, [IdSet]> {
         pairs.extend(first.iter().copied().zip(second.iter().copied()));
     }
     let offset = pairs.first().map_or(0, |(first, second)| second - first);
-    if !has_gap || pairs.iter().any(|(first, second)| *first >= offset || second - first != offset) {
+    if !has_gap || pairs.iter().any(|(first, second)| *first >= offset || second - first != offset)
+    {
         return Cow::default();
     }
     pairs.sort_unstable();

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use topobind_node::topology::visibility::own_variable;
 
-use crate::plugin::ffi::client::{self as host, Parsed};
 use crate::plugin::ffi::Call;
+use crate::plugin::ffi::client::{self as host, Parsed};
 use crate::plugin::ffi::layout::{self, Node};
 use crate::plugin::guard;
 use crate::plugin::request_variable::{Component, RANK_ZERO};
@@ -33,14 +33,17 @@ pub(super) fn given(parsed: Option<&Parsed>) -> Option<String> {
 /// Warns if the user's address cannot be that of rank 0, so that the ranks would wait for ever. One
 /// that is neither loopback nor a node's name is not judged: rank 0's node may have many.
 pub(super) fn check(call: &Call, components: &[Component], given: &str) {
-    let is_loopback = given == "localhost" || given.parse().is_ok_and(|it: IpAddr| it.is_loopback());
+    let is_loopback =
+        given == "localhost" || given.parse().is_ok_and(|it: IpAddr| it.is_loopback());
     if (is_loopback || layout::address(given).is_some())
         && let Ok(Node { name, address }) = find(call, components)
         && given != name
         && given != address
     {
         let fault = if is_loopback { "cannot serve several nodes" } else { "is another node" };
-        log::warn!("{MASTER_ADDR}={given} {fault}: rank 0 runs on {name}; unset it, or set it to {address}");
+        log::warn!(
+            "{MASTER_ADDR}={given} {fault}: rank 0 runs on {name}; unset it, or set it to {address}"
+        );
     }
 }
 

@@ -51,11 +51,7 @@ pub(crate) struct Node {
 
 /// The node of a step's task 0. `component` is for a het step
 /// within one job. It blocks for as long as the controller takes.
-pub(crate) fn rank_zero(
-    job: u32,
-    step: u32,
-    component: Option<u32>,
-) -> Result<Node, String> {
+pub(crate) fn rank_zero(job: u32, step: u32, component: Option<u32>) -> Result<Node, String> {
     type Get = unsafe extern "C" fn(*const c_void) -> *const usize;
     let release = super::release().ok_or("this release of Slurm is unknown")?;
     // SAFETY: it takes a pointer to a step's id and returns one to a layout, in every release.

@@ -70,7 +70,9 @@ impl<'a> Fallback<'a> {
         };
         let shown = if self.is_narrowed { self.own.clone() } else { 0..variables.count() };
         let stale = leftovers::ours(&|name| self.call.var(name));
-        self.set(variables.part(shown, vendor.filter(|_| !self.is_default)).into_iter().chain(stale));
+        self.set(
+            variables.part(shown, vendor.filter(|_| !self.is_default)).into_iter().chain(stale),
+        );
     }
 
     /// Gives the task its place in the job, where its preset has variables for that.
@@ -78,7 +80,8 @@ impl<'a> Fallback<'a> {
         let Some((Request { preset: Some(preset), .. }, step)) = &self.task else { return };
         let ordinals = if self.is_narrowed { 0..self.own.len() } else { self.own.clone() };
         let devices = Vec::from_iter(ordinals.map(|it| it.to_string())).join(",");
-        let mut variables = gpu_bind::variables_alone(*preset, step, Some(devices).filter(|it| !it.is_empty()));
+        let mut variables =
+            gpu_bind::variables_alone(*preset, step, Some(devices).filter(|it| !it.is_empty()));
         variables.remove("TOPOBIND_DEVICES");
         self.set(variables);
     }

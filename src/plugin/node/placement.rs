@@ -91,7 +91,8 @@ impl Node<'_> {
 
     /// What the planner is to solve for a component, or the answer if it needs no plan.
     fn problem(&self, component: &Component) -> Result<Problem, Answer> {
-        let (Some(request), None) = (self.settings().request(component), &self.saved.obstacle) else {
+        let (Some(request), None) = (self.settings().request(component), &self.saved.obstacle)
+        else {
             return Err(Answer::NotApplicable);
         };
         let is_default = component.origin == Origin::Default;

@@ -28,7 +28,8 @@ impl Settings<'_> {
         if is_default && tasks == 1 && ffi::release().is_some_and(|it| it <= LAST_TO_DROP_BINDING) {
             asked.view = Some(View::All);
         }
-        let counts = call.var("SLURM_STEP_TASKS_PER_NODE").and_then(|it| parse_task_counts(&it).ok());
+        let counts =
+            call.var("SLURM_STEP_TASKS_PER_NODE").and_then(|it| parse_task_counts(&it).ok());
         let may_be_uneven = self.saved.gpu_total.is_some() && call.nodes() != Some(1);
         let options = LauncherOptions {
             cpus_per_task: call.number("SLURM_CPUS_PER_TASK").map(|count| count as usize),

@@ -78,6 +78,7 @@ pub fn refresh(config: &Config) {
 
 /// The node as it is now.
 pub fn current(config: &Config) -> Result<Inventory, String> {
+    config.check_sources()?;
     if let Some(topology) = made_up(config) {
         return Ok(Inventory::new(topology, None));
     }

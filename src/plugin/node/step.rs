@@ -82,7 +82,9 @@ pub(crate) fn prepare(call: &Call) {
     let var = |name: &str| call.var(name);
     // The client has done this too, unless it lacks the plugin.
     if leftovers::are_in(&var) {
-        for (name, value) in leftovers::ours(&var) { call.set_var(name, value.as_deref()); }
+        for (name, value) in leftovers::ours(&var) {
+            call.set_var(name, value.as_deref());
+        }
     }
     if call.srun_step().is_none() {
         return;
@@ -127,8 +129,16 @@ pub(crate) fn prepare(call: &Call) {
         ranks::finish_grid(call);
     }
     if asks || variables.count() > 0 || prepared.is_some() {
-        let _ =
-            SAVED.set(Saved { variables, components, obstacle, prepared, rank_zero, gpu_total, hints, site_keys });
+        let _ = SAVED.set(Saved {
+            variables,
+            components,
+            obstacle,
+            prepared,
+            rank_zero,
+            gpu_total,
+            hints,
+            site_keys,
+        });
     }
 }
 

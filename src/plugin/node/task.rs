@@ -149,7 +149,9 @@ impl Task<'_> {
         let cause = cause.lines().next().unwrap_or_default();
         let text = match (fallback.is_narrowed, self.origin()) {
             // Slurm's own pick may have been nearer, so here even the default has made things worse.
-            (true, Origin::Default) => "the site's default binding failed, so GPUs are dealt in order",
+            (true, Origin::Default) => {
+                "the site's default binding failed, so GPUs are dealt in order"
+            }
             (true, _) => "not bound, so GPUs are dealt in order",
             (false, Origin::Default) => return,
             (false, _) => "not bound, so each task has all of the step's GPUs",

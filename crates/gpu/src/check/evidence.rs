@@ -8,6 +8,7 @@ use super::probe::{Sample, Stop};
 use super::reading::{Event, PcieLink, Readings};
 use super::subject::{PortId, Route, Subject};
 use crate::sweep::Transfer;
+pub use crate::sweep::median;
 
 /// How often a transfer that looks slow is tried alone before it counts as slow.
 pub const TRIES: usize = 3;
@@ -38,11 +39,6 @@ impl Trial {
     pub(crate) fn typical(&self) -> Option<f64> {
         median(self.together.clone())
     }
-}
-
-pub fn median(mut values: Vec<f64>) -> Option<f64> {
-    values.sort_by(f64::total_cmp);
-    Some((values.get(values.len().checked_sub(1)? / 2)? + values[values.len() / 2]) / 2.0)
 }
 
 /// An error that no check has reported yet.

@@ -155,6 +155,8 @@ pub struct Operation {
 pub struct Done {
     /// How long all its repeats took, if it was timed.
     pub seconds: f64,
+    /// How long it waited for its turn, after the first timed operation of its device began.
+    pub delay: f64,
     pub mismatch: Option<Mismatch>,
 }
 

@@ -63,11 +63,13 @@ impl fmt::Display for Outcome {
 }
 
 /// The times of a transfer's iterations, after the warm-up.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Timing {
     pub bytes: u64,
     /// In the order in which they ran. Never empty.
     pub seconds: Vec<f64>,
+    /// The same from the start of the round, which is more if the transfer waited for its turn.
+    pub ends: Vec<f64>,
 }
 
 impl Timing {
@@ -81,9 +83,12 @@ impl Timing {
 
     /// The median of the times that the clock saw, which one disturbed iteration does not move.
     pub fn median(&self) -> Option<f64> {
-        let mut sorted: Vec<f64> = self.seen().collect();
-        sorted.sort_by(f64::total_cmp);
-        Some((sorted[sorted.len().checked_sub(1)? / 2] + sorted[sorted.len() / 2]) / 2.0)
+        median(self.seen().collect())
+    }
+
+    /// The median time from the start of its round to its end.
+    pub fn median_end(&self) -> Option<f64> {
+        self.median().and(median(self.ends.clone()))
     }
 
     /// The rate of the fastest iteration that the clock saw. A disturbance only slows a copy down.
@@ -97,20 +102,29 @@ impl Timing {
     }
 }
 
+pub fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    Some((values.get(values.len().checked_sub(1)? / 2)? + values[values.len() / 2]) / 2.0)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn an_iteration_that_took_no_time_counts_toward_no_rate() {
-        let rate = |seconds: &[f64]| Timing { bytes: 1 << 30, seconds: seconds.into() }.gbps();
+        let rate = |seconds: &[f64]| {
+            Timing { bytes: 1 << 30, seconds: seconds.into(), ends: Vec::new() }.gbps()
+        };
         assert_eq!(rate(&[Timing::NO_TIME, 0.25, Timing::NO_TIME]), Some(4.294967296));
         assert_eq!(rate(&[Timing::NO_TIME]), None);
     }
 
     #[test]
     fn an_iteration_that_took_no_time_is_not_the_fastest() {
-        let best = |seconds: &[f64]| Timing { bytes: 1 << 30, seconds: seconds.into() }.best_gbps();
+        let best = |seconds: &[f64]| {
+            Timing { bytes: 1 << 30, seconds: seconds.into(), ends: Vec::new() }.best_gbps()
+        };
         assert_eq!(best(&[0.5, Timing::NO_TIME, 0.25]), Some(4.294967296));
         assert_eq!(best(&[Timing::NO_TIME]), None);
     }

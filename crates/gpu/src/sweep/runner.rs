@@ -238,7 +238,8 @@ impl Runner {
             outcomes[program.tasks[step].transfer] = Some(Outcome::Failed(error));
             return outcomes;
         }
-        let mut seconds = vec![Vec::new(); outcomes.len()];
+        let untimed = |transfer: &Transfer| Timing { bytes: transfer.bytes, ..Timing::default() };
+        let mut timings = Vec::from_iter(program.transfers.iter().map(untimed));
         backend.begin(&program.transfers);
         observer.starting(&program.transfers);
 
@@ -265,20 +266,18 @@ impl Runner {
                 return outcomes;
             }
             if timed.is_some() {
-                for (transfer, time) in pass.times() {
-                    let time = time / f64::from(options.repeats.max(1));
-                    seconds[transfer].push(time.max(Timing::NO_TIME));
+                for (transfer, done) in pass.times() {
+                    let repeats = f64::from(options.repeats.max(1));
+                    timings[transfer].seconds.push((done.seconds / repeats).max(Timing::NO_TIME));
+                    timings[transfer].ends.push((done.delay + done.seconds) / repeats);
                 }
             }
             observer.iteration_done();
         }
-        for ((outcome, seconds), transfer) in
-            outcomes.iter_mut().zip(seconds).zip(&program.transfers)
-        {
-            outcome.get_or_insert(if seconds.is_empty() {
-                Outcome::Unfinished
-            } else {
-                Outcome::Verified(Timing { bytes: transfer.bytes, seconds })
+        for (outcome, timing) in outcomes.iter_mut().zip(timings) {
+            outcome.get_or_insert(match timing.seconds.is_empty() {
+                true => Outcome::Unfinished,
+                false => Outcome::Verified(timing),
             });
         }
         outcomes

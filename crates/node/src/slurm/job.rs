@@ -101,7 +101,8 @@ mod tests {
             JobId=7 ArrayJobId=7\n   Partition=b X=1\n   NumNodes=3\n\
             \x20    Nodes=n[3-4] CPU_IDs=0-3,8 Mem=512 GRES=gpu:a:1(IDX:0),gpu:b:2(IDX:1,3)\n\
             \x20    Nodes=m1 CPU_IDs=2 Mem=0 GRES=\n\n";
-        let share = |node: &str, cpus, gpus, memory| Share { node: node.into(), cpus, gpus, memory };
+        let share =
+            |node: &str, cpus, gpus, memory| Share { node: node.into(), cpus, gpus, memory };
         let shares = vec![share("n3", 5, 3, 512), share("n4", 5, 3, 512), share("m1", 1, 0, 0)];
         assert_eq!(Job::parse(text, "7"), Some(Job { partition: "b".into(), shares }));
         assert_eq!(Job::parse(text, "9"), None);

@@ -27,7 +27,8 @@ pub fn ask(
     if release >= FIRST_WITH_NAMES {
         described = scontrol.ask(&["--all", "show", "partition", partition], until)?;
     }
-    let args = Vec::from_iter(["show", "topology"].into_iter().chain(field(&described, "Topology")));
+    let args =
+        Vec::from_iter(["show", "topology"].into_iter().chain(field(&described, "Topology")));
     // It exits with 0 even if the controller did not answer.
     let is_answer = |it: &Outcome| {
         it.succeeded() && !String::from_utf8_lossy(&it.stderr).contains("slurm_load_topo")

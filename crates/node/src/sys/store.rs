@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -152,32 +152,13 @@ fn acquire(file: &File, patience: Duration) -> io::Result<bool> {
 }
 
 /// Replaces a file with one that all can read, so that a reader sees the old or the new content.
-///
-/// Writers take turns on one temporary name, so killed ones leave at most one file behind.
 pub fn replace_file(path: &Path, content: &[u8]) -> io::Result<()> {
-    let mut temporary = path.as_os_str().to_owned();
-    temporary.push(".new");
-    let mut file = loop {
-        let mut options = OpenOptions::new();
-        options.write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
-        let file = options.open(&temporary)?;
-        if !acquire(&file, Duration::from_secs(1))? {
-            return Err(io::Error::new(io::ErrorKind::TimedOut, "another process is writing it"));
-        }
-        // The writer before us may have renamed the file that we waited on.
-        let inode = file.metadata()?.ino();
-        if fs::symlink_metadata(&temporary).is_ok_and(|meta| meta.ino() == inode) {
-            break file;
-        }
-    };
-    let mut write = || {
-        file.set_len(0)?;
-        file.write_all(content)?;
-        file.sync_data()?;
-        file.set_permissions(Permissions::from_mode(0o644))?;
-        fs::rename(&temporary, path)
-    };
-    write().inspect_err(|_| drop(fs::remove_file(&temporary)))
+    let directory = path.parent().unwrap_or(path);
+    let mut file = tempfile::Builder::new().prefix(".topobind-").tempfile_in(directory)?;
+    file.write_all(content)?;
+    file.as_file().sync_data()?;
+    file.as_file().set_permissions(Permissions::from_mode(0o644))?;
+    Ok(file.persist(path).map(drop)?)
 }
 
 #[cfg(test)]
@@ -229,11 +210,9 @@ mod tests {
                 let store = &store;
                 scope.spawn(move || {
                     for _ in 0..10 {
-                        // A writer may give up on a loaded machine; the file must be whole all the same.
-                        if store.save(&Note { text: letter.repeat(9000) }).is_ok() {
-                            let text = store.load::<Note>().unwrap().text;
-                            assert_eq!(text, text[..1].repeat(9000));
-                        }
+                        store.save(&Note { text: letter.repeat(9000) }).unwrap();
+                        let text = store.load::<Note>().unwrap().text;
+                        assert_eq!(text, text[..1].repeat(9000));
                     }
                 });
             }

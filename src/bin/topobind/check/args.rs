@@ -10,7 +10,7 @@ use topobind_node::topology::{GpuIndex, Link, LinkKind, Topology};
 
 use crate::failure::Failure;
 use crate::node::NodeArgs;
-use crate::{input, site};
+use crate::{input, output, site};
 
 const FAULT_FILE_LIMIT: usize = 64 << 10;
 
@@ -144,6 +144,7 @@ impl Args {
         if self.backend == Some(BackendKind::Sim) {
             self.fault_file = self.fault_file.take().or(config.fault_file(node));
         }
+        config.check_sources().map_err(Failure::usage)?;
         self.node.default_to(config.topology);
         self.state.get_or_insert(config.state);
         self.floor = self.floor.or(config.floor);
@@ -178,7 +179,8 @@ impl Args {
                 path.display()
             )))
         } else {
-            Ok(())
+            let spare = |path: &PathBuf| output::spare_unless_ours("--replay", path, "# topobind ");
+            self.replay.iter().try_for_each(spare)
         }
     }
 

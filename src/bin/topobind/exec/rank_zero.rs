@@ -24,7 +24,8 @@ pub fn node(place: &Place) -> Option<String> {
     }
     let nodes = hostlist::expand(&own_variable("SLURM_STEP_NODELIST")?).ok()?;
     let first = nodes.first()?.clone();
-    let is_arbitrary = own_variable("SLURM_DISTRIBUTION").is_some_and(|it| it.starts_with("arbitrary"));
+    let is_arbitrary =
+        own_variable("SLURM_DISTRIBUTION").is_some_and(|it| it.starts_with("arbitrary"));
     if !is_arbitrary && !is_het() && !follows_switches() {
         return Some(first);
     }
@@ -47,7 +48,7 @@ fn of_group(name: &str, group: u32) -> Option<String> {
 fn follows_switches() -> bool {
     let has_yaml = SlurmConf::find().is_some_and(|it| it.with_file_name("topology.yaml").exists());
     let has_switches = own_variable("SLURM_TOPOLOGY_ADDR_PATTERN").is_some_and(|it| it != "node");
-    let release = || Release::parse(&sattach(&["--version"]).ok()?);
+    let release = || Release::of_version(&sattach(&["--version"]).ok()?);
     (has_yaml || has_switches) && release() >= Some(FIRST_TO_FOLLOW_SWITCHES)
 }
 
@@ -60,7 +61,8 @@ fn ask(nodes: &[String]) -> Result<String, String> {
         Some(node.split_once('(')?.1.to_owned()).filter(|_| has_it)
     };
     let node = sattach(&["--layout", &step])?.lines().find_map(with_rank_zero);
-    node.filter(|node| nodes.contains(node)).ok_or(format!("sattach shows no rank 0 in step {step}"))
+    node.filter(|node| nodes.contains(node))
+        .ok_or(format!("sattach shows no rank 0 in step {step}"))
 }
 
 /// Slurm's name for the step, or for its first component. In a het job each is a job of its own.
@@ -73,8 +75,9 @@ fn first_component(nodes: &[String]) -> Option<String> {
     if jobs.iter().all(|(id, _)| *id == job) {
         return Some(format!("{job}.{step}{}", if is_het() { "+0" } else { "" }));
     }
-    let is_in_step =
-        |list: &str| hostlist::expand(list).is_ok_and(|own| own.iter().any(|it| nodes.contains(it)));
+    let is_in_step = |list: &str| {
+        hostlist::expand(list).is_ok_and(|own| own.iter().any(|it| nodes.contains(it)))
+    };
     jobs.iter().find(|(_, list)| is_in_step(list)).map(|(job, _)| format!("{job}.{step}"))
 }
 

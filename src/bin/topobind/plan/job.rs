@@ -12,7 +12,7 @@ use super::why::{self, Columns};
 use super::{Args, MOST_TASKS, Setting};
 use crate::failure::Failure;
 use crate::input;
-use crate::output::{self, Table};
+use crate::output::{self, Rows};
 
 /// The plans of a job. Most of its nodes are alike, and share one.
 struct Job {
@@ -61,11 +61,15 @@ pub fn run(setting: &Setting, map: &str, args: &Args) -> Result<(), Failure> {
         });
     }
     let columns = Columns::of(setting, job.plans.iter().flat_map(|plan| &plan.tasks));
-    let mut table = Table::new(["Rank", "Node"].into_iter().chain(columns.header("GPUs")));
-    for (rank, &(node, plan, local_rank)) in job.places.iter().enumerate() {
-        let cells = columns.cells(&job.plans[plan].tasks[local_rank]);
-        table.row([rank.to_string(), node.to_string()].into_iter().chain(cells));
-    }
+    let header = ["Rank", "Node"].into_iter().chain(columns.header("GPUs")).map(str::to_owned);
+    let cells = |plan: &Plan| {
+        Vec::from_iter(plan.tasks.iter().map(|task| Vec::from_iter(columns.cells(task))))
+    };
+    let cells = Vec::from_iter(job.plans.iter().map(cells));
+    let rows = job.places.iter().enumerate().map(|(rank, &(node, plan, local_rank))| {
+        [&[rank.to_string(), node.to_string()], &cells[plan][local_rank][..]].concat()
+    });
+    let table = Rows(std::iter::once(Vec::from_iter(header)).chain(rows));
     // Nodes that share a plan differ in their ranks, so the advice is that of the first such node.
     let advice = job.plans.iter().find_map(why::advice).into_iter().collect();
     output::line(why::with_notes(&table, advice, setting, optimal))

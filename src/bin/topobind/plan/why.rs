@@ -1,5 +1,7 @@
 //! A plan as a table, beside what plain index order would give.
 
+use std::fmt::{self, Display};
+
 use serde::Serialize;
 use topobind::gpu_bind::{Memory, Plan, SlowestLink, TaskPlan, View};
 use topobind::picture::words::{number, printable};
@@ -120,7 +122,7 @@ pub fn explain(setting: &Setting, plan: &Plan, plain: &Plan) -> String {
         notes.push(format!("GPUs remote from all CPUs of their task: {remote}."));
     }
     notes.extend(advice(plan));
-    with_notes(&table, notes, setting, plan.optimal && plan.optimal_cores)
+    with_notes(&table, notes, setting, plan.optimal && plan.optimal_cores).to_string()
 }
 
 pub fn advice(plan: &Plan) -> Option<String> {
@@ -140,18 +142,27 @@ fn slowest_neighbours(setting: &Setting, grid: &Grid, plan: &Plan) -> Option<f64
 
 /// The table, some notes, and those that every plan may need.
 pub fn with_notes(
-    table: &Table,
+    table: impl Display,
     mut notes: Vec<String>,
     setting: &Setting,
     optimal: bool,
-) -> String {
+) -> impl Display {
     if !optimal {
         notes.push("The search reached its work limit: a better plan may exist.".to_owned());
     }
     if setting.simulated {
         notes.push("Links that a simulated check found weak count in this plan.".to_owned());
     }
-    if notes.is_empty() { table.to_string() } else { format!("{table}\n\n{}", notes.join("\n")) }
+    WithNotes(table, notes)
+}
+
+struct WithNotes<T>(T, Vec<String>);
+
+impl<T: Display> Display for WithNotes<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let gap = if self.1.is_empty() { "" } else { "\n\n" };
+        write!(f, "{}{gap}{}", self.0, self.1.join("\n"))
+    }
 }
 
 fn slowest(plan: &Plan) -> Option<f64> {

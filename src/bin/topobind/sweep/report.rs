@@ -211,7 +211,7 @@ impl Printer {
             }
         }
         let timings: Option<Vec<(u64, f64)>> = (results.iter())
-            .map(|result| result.outcome.timing().and_then(|it| Some((it.bytes, it.median()?))))
+            .map(|result| result.outcome.timing().and_then(|it| Some((it.bytes, it.median_end()?))))
             .collect();
         if let (Format::Table, Some(timings @ [_, _, ..])) = (&self.format, timings.as_deref()) {
             let bytes: u64 = timings.iter().map(|(bytes, _)| bytes).sum();

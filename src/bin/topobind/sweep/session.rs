@@ -117,7 +117,12 @@ pub fn run(
 ) -> Result<Summary, Failure> {
     let test_limit = args.test_limit.filter(|limit| *limit > 0);
     let replay = match args.replay.as_deref() {
-        Some(path) => Some((path, File::create(path).map_err(|error| cannot_write(path, &error))?)),
+        Some(path) => {
+            output::spare_unless_ours("--replay (SWEEP_FILE)", path, "# topobind ")?;
+            let start = |mut file: File| file.write_all(b"# topobind sweep\n").map(|()| file);
+            let file = File::create(path).and_then(start);
+            Some((path, file.map_err(|error| cannot_write(path, &error))?))
+        }
         None => None,
     };
     let mut session = Session {

@@ -1,6 +1,7 @@
 //! A node as lines of `gres.conf`.
 
 use topobind_node::idset::IdSet;
+use topobind_node::slurm::conf::{GresGpus, SlurmConf};
 use topobind_node::syntax::quoted;
 use topobind_node::topology::visibility::is_mig;
 use topobind_node::topology::{Gpu, Link, LinkKind, Topology};
@@ -24,11 +25,95 @@ pub enum Socket {
     Node,
 }
 
+/// What the Slurm configuration at hand says of a node. The lines must agree with it.
+#[derive(Default)]
+pub struct Declared {
+    name: String,
+    gres: GresGpus,
+    cores_per_socket: Option<u32>,
+    /// What `SlurmdParameters` makes a socket.
+    socket: Socket,
+}
+
+impl Declared {
+    pub fn of(name: String) -> Result<Self, Failure> {
+        let Some(path) = SlurmConf::find().filter(|path| path.is_file()) else {
+            return Ok(Self::default());
+        };
+        let conf = SlurmConf::load(&path)?;
+        let line = conf.node(&name)?;
+        let own = line.as_ref().and_then(|line| line.get("Parameters")).unwrap_or_default();
+        let has = |word| conf.lists("SlurmdParameters", word) || own.to_lowercase().contains(word);
+        let sockets = [("l3cache_as_socket", Socket::L3), ("numa_node_as_socket", Socket::Numa)];
+        Ok(Self {
+            gres: conf.gpus(&name)?,
+            cores_per_socket: line.and_then(|line| line.sockets()).map(|(_, cores)| cores),
+            socket: sockets
+                .into_iter()
+                .find(|(word, _)| has(word))
+                .map(|it| it.1)
+                .unwrap_or_default(),
+            name,
+        })
+    }
+
+    /// The part of the node whose cores are one of Slurm's sockets beside each GPU.
+    fn socket(&self, node: &Topology, cores: &[&IdSet]) -> Socket {
+        let is_one =
+            |gpu: &Gpu, socket| match (near_cores(node, cores, gpu, socket), self.cores_per_socket)
+            {
+                (Some(near), Some(size)) => {
+                    near.len() == size as usize
+                        && near
+                            .iter()
+                            .all(|core| Some(core / size) == near.first().map(|it| it / size))
+                }
+                (None, Some(_)) => false,
+                (_, None) => {
+                    socket == self.socket
+                        && (socket != Socket::L3 || node.l3_caches().contains(&gpu.cpus))
+                }
+            };
+        let mut sockets = [Socket::Package, Socket::Numa, Socket::L3].into_iter();
+        sockets
+            .find(|socket| node.gpus().iter().all(|gpu| is_one(gpu, *socket)))
+            .unwrap_or(Socket::Node)
+    }
+
+    /// What a GPU's line starts with. Slurm drops a GPU whose type is not one of the node's, or whose
+    /// cores or links differ from those that it has detected.
+    fn start_of_line(&self, gpu: &Gpu) -> Result<String, Failure> {
+        let model = gpu.model.as_deref().unwrap_or_default().to_lowercase().replace(' ', "_");
+        let kind = match &self.gres.types[..] {
+            [] => "",
+            [(only, _)] => only,
+            several => several.iter().map(|it| &it.0).filter(|kind| model.contains(*kind)).max_by_key(|it| it.len()).ok_or_else(|| {
+                Failure::usage(format!("cannot write gres.conf: no type in the node's Gres= names the model of GPU {}", gpu.index))
+            })?,
+        };
+        let own = self
+            .gres
+            .autodetect
+            .as_ref()
+            .map(|_| format!("NodeName={} AutoDetect=off ", self.name));
+        Ok(format!(
+            "{}Name=gpu{}{kind}",
+            own.unwrap_or_default(),
+            if kind.is_empty() { "" } else { " Type=" }
+        ))
+    }
+}
+
 /// One line a GPU, in the runtime's order, so that a GRES index is the GPU's own.
-pub fn lines(node: &Topology, socket: Socket) -> Result<String, Failure> {
+pub fn lines(
+    node: &Topology,
+    socket: Option<Socket>,
+    declared: &Declared,
+) -> Result<String, Failure> {
     let gpus = node.gpus();
     let files = gpus.iter().map(device_file).collect::<Result<Vec<_>, _>>()?;
     let cores = cores::in_slurm_order(node);
+    let socket = socket.unwrap_or_else(|| declared.socket(node, &cores));
     let near: Option<Vec<IdSet>> =
         gpus.iter().map(|gpu| near_cores(node, &cores, gpu, socket)).collect();
     if near.is_none() {
@@ -48,6 +133,9 @@ pub fn lines(node: &Topology, socket: Socket) -> Result<String, Failure> {
             "# Slurm drains the node unless each Cores= is one socket or all: see --socket".into(),
         );
     }
+    if let Some(method) = &declared.gres.autodetect {
+        lines.push(format!("# These take the place of AutoDetect={method} on {}", declared.name));
+    }
     for (gpu, file) in gpus.iter().zip(files) {
         let cores =
             near.as_ref().map(|near| format!(" Cores={}", near[gpu.index.0])).unwrap_or_default();
@@ -56,7 +144,10 @@ pub fn lines(node: &Topology, socket: Socket) -> Result<String, Failure> {
             false => link_count(node.link(gpu.index, other.index), one_link).to_string(),
         };
         let links = gpus.iter().map(count).collect::<Vec<_>>().join(",");
-        lines.push(format!("Name=gpu File={file}{cores} Links={links}{flags}"));
+        lines.push(format!(
+            "{} File={file}{cores} Links={links}{flags}",
+            declared.start_of_line(gpu)?
+        ));
     }
     Ok(lines.join("\n"))
 }

@@ -16,7 +16,8 @@ impl Judge<'_> {
         let ports = &evidence.before.ports;
         // An smi device has the address, and so the id, of its adapter's port.
         let counts = |id: PortId| {
-            ports.iter().any(|port| port.id == id) || !evidence.before.management_ports.contains(&id)
+            ports.iter().any(|port| port.id == id)
+                || !evidence.before.management_ports.contains(&id)
         };
         let recorded: Vec<_> = baseline.ports.iter().filter(|known| counts(known.id)).collect();
         if evidence.before.starting {

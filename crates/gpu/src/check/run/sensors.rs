@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use topobind_node::state;
 use topobind_node::sys::tree::Entry;
 use topobind_node::topology::{
-    Adapter, AdapterKind, Fabric, GpuIndex, PciAddress, Port, PortState, Topology, live,
+    Adapter, AdapterKind, GpuIndex, PciAddress, Port, PortState, Topology, live,
 };
 
 use super::kernel_log::KernelLog;
@@ -286,7 +286,7 @@ fn ports(adapter: &Adapter, root: &Path, recorder: &mut Recorder) -> Vec<PortRea
     let read = |port: &Port| {
         let number = port.number;
         let downs = match adapter.fabric(port)? {
-            Fabric::Slingshot => format!("net/{name}/carrier_down_count"),
+            topobind_node::topology::Fabric::Slingshot => format!("net/{name}/carrier_down_count"),
             _ => format!("infiniband/{name}/ports/{number}/counters/link_downed"),
         };
         Some(PortReading {

@@ -190,7 +190,7 @@ impl Job {
         })?;
         let (start, end) = (runs.iter().map(|run| run.0).min(), runs.iter().map(|run| run.1).max());
         let seconds = start.zip(end).map_or(0.0, |(start, end)| (end - start).as_secs_f64());
-        Ok(Done { seconds, mismatch: runs.iter().filter_map(|run| run.2).min() })
+        Ok(Done { seconds, delay: 0.0, mismatch: runs.iter().filter_map(|run| run.2).min() })
     }
 }
 

@@ -178,6 +178,7 @@ impl Simulator {
         }
         Done {
             seconds: operation.bytes as f64 * f64::from(operation.repeats) / gbps / 1e9,
+            delay: 0.0,
             mismatch,
         }
     }

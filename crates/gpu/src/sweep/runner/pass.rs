@@ -171,10 +171,10 @@ impl<'a> Pass<'a> {
         !self.failed && !self.is_stuck()
     }
 
-    /// Each transfer's index, and the seconds that its copy took.
-    pub(super) fn times(&self) -> impl Iterator<Item = (usize, f64)> + '_ {
+    /// Each transfer's index, and how its copy went.
+    pub(super) fn times(&self) -> impl Iterator<Item = (usize, Done)> + '_ {
         self.program.tasks.iter().zip(&self.states).filter_map(|(task, state)| match state {
-            State::Over(Ok(done)) if task.role == Role::Copy => Some((task.transfer, done.seconds)),
+            State::Over(Ok(done)) if task.role == Role::Copy => Some((task.transfer, *done)),
             _ => None,
         })
     }

@@ -55,7 +55,8 @@ impl<'a> JobNetwork<'a> {
     /// The ports that serve a GPU equally well, in the adapters' order: the nearest or, if a
     /// snapshot names another adapter of the fabric for the GPU, that adapter's.
     pub fn candidates(&self, gpu: &Gpu) -> Vec<Candidate> {
-        let is_named = |port: &Candidate| Some(&self.adapters[port.adapter].name) == gpu.nic.as_ref();
+        let is_named =
+            |port: &Candidate| Some(&self.adapters[port.adapter].name) == gpu.nic.as_ref();
         let usable = self.fast_enough(&self.ports, gpu.index);
         let named: Vec<Candidate> = usable.iter().copied().filter(is_named).collect();
         let ports = self.nearest(usable);
@@ -110,7 +111,10 @@ fn on_best_fabric(adapters: &[Adapter], ports: &[(usize, Port)]) -> Vec<(usize, 
     let on_best = || ports.iter().filter(|it| best.is_some() && fabric(it) == best);
     let rates = on_best().filter_map(|(_, port)| port.mbits);
     let usual = heaviest(rates.map(|mbits| (Reverse(mbits), mbits))).map_or(0, |rate| rate.0);
-    on_best().filter(|(_, port)| port.mbits.is_none_or(|mbits| mbits >= usual / 2)).copied().collect()
+    on_best()
+        .filter(|(_, port)| port.mbits.is_none_or(|mbits| mbits >= usual / 2))
+        .copied()
+        .collect()
 }
 
 /// The key whose rates add up to the most, and of several such the least.
@@ -121,7 +125,11 @@ fn heaviest<K: Ord>(rates: impl Iterator<Item = (K, u32)>) -> Option<K> {
 }
 
 /// Whether the rule would give a GPU the adapter that it names, which is then no fact of its own.
-pub(in crate::topology) fn follows_from_rule(adapters: &[Adapter], gpu: GpuIndex, name: &str) -> bool {
+pub(in crate::topology) fn follows_from_rule(
+    adapters: &[Adapter],
+    gpu: GpuIndex,
+    name: &str,
+) -> bool {
     let ports = JobNetwork::new(adapters, |_, _| true).nearest_to(gpu);
     ports.iter().any(|port| adapters[port.adapter].name == name)
 }

@@ -74,7 +74,8 @@ fn slow_cpus(root: &Entry<'_>, cores: &[IdSet]) -> IdSet {
     let capacity = |core: &IdSet| -> Option<u32> {
         root.value(&format!("sys/devices/system/cpu/cpu{}/cpu_capacity", core.first()?))
     };
-    let capacities: Vec<u32> = cores.iter().map(capacity).collect::<Option<_>>().unwrap_or_default();
+    let capacities: Vec<u32> =
+        cores.iter().map(capacity).collect::<Option<_>>().unwrap_or_default();
     let least = SLOW_SHARE * f64::from(capacities.iter().copied().max().unwrap_or(0));
     let slow = cores.iter().zip(capacities).filter(|(_, capacity)| f64::from(*capacity) < least);
     slow.flat_map(|(core, _)| core.iter()).collect()

@@ -68,7 +68,8 @@ pub(super) fn read(topology: Element<'_>) -> Result<Facts, Error> {
 
     let mut facts = Facts::new(gpus.iter().map(|gpu| gpu.facts.clone()).collect())?;
     (facts.numa, facts.cores, facts.l3_caches) = (host.numa, host.cores, host.l3_caches);
-    for kind in topology.all("cpukind").filter(|kind| info(*kind, "CoreType") == Some("IntelAtom")) {
+    for kind in topology.all("cpukind").filter(|kind| info(*kind, "CoreType") == Some("IntelAtom"))
+    {
         facts.slow_cpus = facts.slow_cpus.union(&kind.mask("cpuset")?);
     }
     matrices::connect(&mut facts, topology, &gpus)?;

@@ -39,6 +39,8 @@ pub(super) struct Queues {
     pending: BTreeMap<usize, VecDeque<Pending>>,
     idle: Vec<Marker>,
     markers: usize,
+    /// Where the timed operations that are under way began.
+    origin: Event,
     reports: VerifyResults,
 }
 
@@ -62,6 +64,7 @@ impl Queues {
             pending: BTreeMap::new(),
             idle: Vec::new(),
             markers: 0,
+            origin: context.event(true)?,
             reports,
         })
     }
@@ -112,6 +115,9 @@ impl Queues {
             self.reports.clear(stream, marker.number)?;
         }
         if operation.timed {
+            if !self.pending.values().flatten().any(|pending| pending.timed) {
+                stream.record(&self.origin)?;
+            }
             stream.record(&marker.start)?;
         }
         let mut blocks = 0;
@@ -153,8 +159,9 @@ impl Queues {
     /// Takes the operations that have ended. It does not wait.
     pub(super) fn collect(&mut self, finished: &mut Vec<Completion>) {
         for queue in self.pending.values_mut() {
-            while let Some(result) =
-                queue.front().and_then(|front| front.result(&self.reports).transpose())
+            while let Some(result) = queue
+                .front()
+                .and_then(|front| front.result(&self.reports, &self.origin).transpose())
             {
                 let Some(Pending { id, marker, .. }) = queue.pop_front() else { break };
                 finished.push((id, result.map_err(Into::into)));
@@ -165,13 +172,17 @@ impl Queues {
 }
 
 impl Pending {
-    fn result(&self, reports: &VerifyResults) -> Result<Option<Done>, Error> {
+    fn result(&self, reports: &VerifyResults, origin: &Event) -> Result<Option<Done>, Error> {
         if !self.marker.end.is_reached()? {
             return Ok(None);
         }
         let mut done = Done::default();
         if self.timed {
             done.seconds = self.marker.stop.seconds_since(&self.marker.start)?;
+            // Its stream may have been quicker than the origin's.
+            if origin.is_reached()? {
+                done.delay = self.marker.start.seconds_since(origin)?.max(0.0);
+            }
         }
         if let Some((blocks, pattern)) = self.check {
             done.mismatch = reports.read(self.marker.number, blocks, pattern)?;
