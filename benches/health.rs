@@ -74,9 +74,19 @@ fn hooks() {
         target,
     );
 
+    // Linux gives a machine of 256 CPUs a log of this size.
+    let line = |at| {
+        format!(
+            "6,{at},{at}000,-;mlx5_core 0000:18:00.0 ibp24s0: Link up, and some more words to fill it\n"
+        )
+    };
+    let log = (0..)
+        .map(line)
+        .scan(0, |size, line| (*size < 2 << 20).then(|| *size += line.len()).map(|()| line));
+    node.tree.write("dev/kmsg", String::from_iter(log));
     let time = time_of(&mut node.command("--job 1 --gres 0-7 --epilog"), 31);
     figures::row_under(
-        "The epilog's check of its 8 GPUs, whole process",
+        "The epilog's check of its 8 GPUs with a full kernel log of 2 MiB, whole process",
         time,
         "",
         Duration::from_millis(50),
@@ -134,7 +144,7 @@ fn disturbed() {
         let faults: Vec<&str> = ["jitter:0.2", "pause:0.02"].into_iter().chain(fault).collect();
         let outcome = |seed: usize| {
             let machine = &machines[seed % machines.len()];
-            let criteria = Criteria { floor: Some(0.6), ..Criteria::new(machine) };
+            let criteria = Criteria::new(machine);
             let config = support::simulator(machine, &faults, seed as u64);
             support::summary(&support::examine(config, &criteria, |_, _| Ok(())).1)
         };
@@ -143,8 +153,8 @@ fn disturbed() {
     let alarms = count(None, |outcome| outcome != "pass");
     let case = "Healthy runs that do not pass, with slow copies and pauses (simulated)";
     figures::row(case, &format!("{alarms} of {RUNS}"), "", Some(("none", alarms == 0)));
-    let found = count(Some("slow:0-1:0.5"), |outcome| outcome == "fail slow[0,1]");
-    let case = "The same with a link at half its rate: runs that find it and nothing else";
+    let found = count(Some("slow:0-1:0.4"), |outcome| outcome == "fail slow[0,1]");
+    let case = "The same with a link at 40% of its rate: runs that fail it and nothing else";
     figures::row(case, &format!("{found} of {RUNS}"), "", Some(("all", found == RUNS)));
 }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use topobind_node::deadlines::DEFAULT_DEADLINE;
 use topobind_node::deadlines::OVERRUN;
-use topobind_node::drain;
+use topobind_node::drain::{self, Change};
 use topobind_node::idset::IdSet;
 use topobind_node::slurm::controller::{self, Controller, is_node_name};
 use topobind_node::syntax::quoted;
@@ -88,7 +88,7 @@ pub fn prolog(config: &Config, job: &Job) -> Admission {
     run(Hook::Prolog, config.prolog, config, job)
 }
 
-/// Looks for errors that arose during the job. It refuses only if it could not drain the node.
+/// Looks for errors that arose during the job. It refuses only if it could not drain a damaged node.
 pub fn epilog(config: &Config, job: &Job) -> Admission {
     run(Hook::Epilog, config.epilog, config, job)
 }
@@ -118,18 +118,27 @@ fn run(hook: Hook, mode: CheckMode, config: &Config, job: &Job) -> Admission {
         Verdict::Pass => log::info!("{line}"),
         Verdict::Warn | Verdict::Untested => log::warn!("{line}"),
         Verdict::Fail if mode != CheckMode::Drain => log::error!("{line}; {if_reported}"),
+        Verdict::Fail if !config.drain => {
+            log::error!("{line}; the node stays in service, as drain=off")
+        }
         Verdict::Fail => {
             let until = end.min(Instant::now() + controller::PATIENCE);
             let node = job.node.as_deref().unwrap_or_default();
             let store = Store::new(&config.state);
-            let drained = Controller::new(node, job.slurm_conf.as_deref(), OsStr::new(""))
-                .and_then(|controller| drain::drain(&controller, &store, &summary, until));
-            match &drained {
-                Ok(change) => log::error!("{line}; {change}"),
-                Err(error) => log::error!("{line}; Slurm will give its own reason, as {error}"),
-            }
-            if hook == Hook::Prolog || drained.is_err() {
-                return Admission::Refuse;
+            let controller = Controller::new(node, job.slurm_conf.as_deref(), OsStr::new(""));
+            let refused = (hook == Hook::Prolog).then_some(job.id);
+            let site = drain::Site { store: &store, limit: config.max_drained };
+            match site.drain(controller.as_ref(), &summary, refused, until) {
+                Ok(change) => {
+                    log::error!("{line}; {change}");
+                    if hook == Hook::Prolog && !matches!(change, Change::Spared(_)) {
+                        return Admission::Refuse;
+                    }
+                }
+                Err(error) => {
+                    log::error!("{line}; Slurm will give its own reason, as {error}");
+                    return Admission::Refuse;
+                }
             }
         }
     }
@@ -155,11 +164,7 @@ fn check(
     let mut command = command(config, job, node, &gres, deadline);
     match hook {
         Hook::Prolog => command.args(job.multi_node.then_some("--multi-node")),
-        // A report must not take away the error for which the next prolog is to drain.
-        Hook::Epilog => command.arg("--epilog").args(
-            (config.epilog == CheckMode::Report && config.prolog == CheckMode::Drain)
-                .then_some("--leave-errors"),
-        ),
+        Hook::Epilog => command.arg("--epilog"),
     };
     let outcome = child::run(&mut command, deadline + COMMAND_GRACE)
         .map_err(|error| format!("cannot start {program}: {error}"))?;
@@ -190,7 +195,9 @@ fn command(config: &Config, job: &Job, node: &str, gres: &IdSet, deadline: Durat
     option("state", &config.state);
     option("deadline", &deadline.as_secs_f64().to_string());
     config.topology.iter().for_each(|source| option("topology", source));
-    config.floor.iter().for_each(|floor| option("floor", &floor.to_string()));
+    option("floor", &config.floor.map_or("off".to_owned(), |floor| floor.to_string()));
+    config.baseline.iter().for_each(|file| option("baseline", file));
+    config.policy.words().for_each(|(key, name)| option(key, &name));
     config.backend.iter().for_each(|backend| option("backend", backend));
     config.prometheus.iter().for_each(|file| option("prometheus", file));
     config.fault_file(node).iter().for_each(|file| option("faults", file));

@@ -3,14 +3,35 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use topobind_node::drain::Limit;
 use topobind_node::syntax::quoted;
 use topobind_node::sys::{store, trust};
 use topobind_node::topology::{Topology, Vendor};
+use topobind_node::verdict::{DEFAULT_FLOOR, Policy};
 
 use crate::gpu_bind::Request;
 
-const KEYS: &str = "view, env, cpus, weights, for, cores, mem, nic, default, rewrite, pmix, \
-                    topology, state, program, prolog, epilog, deadline, floor, backend, faults, prometheus";
+/// The keys that have no bearing on the check, and those that have.
+const BINDING_KEYS: [&str; 11] =
+    ["view", "env", "cpus", "weights", "for", "cores", "mem", "nic", "default", "rewrite", "pmix"];
+const CHECK_KEYS: [&str; 16] = [
+    "topology",
+    "state",
+    "program",
+    "prolog",
+    "epilog",
+    "deadline",
+    "floor",
+    "baseline",
+    "fail",
+    "warn",
+    "ignore",
+    "max-drained",
+    "drain",
+    "backend",
+    "faults",
+    "prometheus",
+];
 
 /// It is known to be no slip in another key, so it must not switch draining off as a slip does.
 const RETIRED: &str = "pmix-version=";
@@ -60,13 +81,19 @@ pub struct Config {
     pub prolog: CheckMode,
     pub epilog: CheckMode,
     pub deadline: Option<Duration>,
-    /// In percent.
+    /// In percent. With none, slowness only warns.
     pub floor: Option<f64>,
+    /// What sound nodes of the cluster do.
+    pub baseline: Option<PathBuf>,
+    pub policy: Policy,
+    pub max_drained: Limit,
+    /// Whether anything of topobind may drain a node or refuse a job.
+    pub drain: bool,
     pub backend: Option<String>,
     pub faults: Option<PathBuf>,
     pub prometheus: Option<PathBuf>,
-    /// Whether a word was left out as bad. The check may then not be the one that the site meant to
-    /// drain by.
+    /// Whether a word that may be meant for the check was left out as bad. The check may then not be
+    /// the one that the site meant to drain by.
     pub has_bad_word: bool,
 }
 
@@ -89,7 +116,11 @@ impl Config {
             prolog: CheckMode::Off,
             epilog: CheckMode::Off,
             deadline: None,
-            floor: None,
+            floor: Some(DEFAULT_FLOOR),
+            baseline: None,
+            policy: Policy::default(),
+            max_drained: Limit::default(),
+            drain: true,
             backend: None,
             faults: None,
             prometheus: None,
@@ -98,9 +129,13 @@ impl Config {
         let words = words.into_iter().filter(|word| !word.as_ref().trim().is_empty());
         let (retired, words): (Vec<_>, Vec<_>) =
             words.partition(|word| word.as_ref().trim().to_ascii_lowercase().starts_with(RETIRED));
-        let mut problems: Vec<String> =
-            words.iter().filter_map(|word| config.set(word.as_ref().trim()).err()).collect();
-        config.has_bad_word = !problems.is_empty();
+        let mut problems = Vec::new();
+        for word in words.iter().map(|word| word.as_ref().trim()) {
+            if let Err(problem) = config.set(word) {
+                config.has_bad_word |= !is_for_binding(word);
+                problems.push(problem);
+            }
+        }
         for (key, mode) in [("prolog", &mut config.prolog), ("epilog", &mut config.epilog)] {
             if *mode == CheckMode::Drain && config.has_bad_word {
                 *mode = CheckMode::Report;
@@ -159,9 +194,9 @@ impl Config {
                 self.defaults.set(&key, value).map_err(|error| error.to_string())?;
             }
             "default" => self.default = Some(read_default(value)?),
-            "rewrite" => {
-                self.rewrite =
-                    choice(value, &[("on", true), ("off", false)]).map_err(|it| bad(&it))?
+            "rewrite" | "drain" => {
+                let switch = if key == "drain" { &mut self.drain } else { &mut self.rewrite };
+                *switch = choice(value, &[("on", true), ("off", false)]).map_err(|it| bad(&it))?
             }
             "pmix" => {
                 let modes =
@@ -189,17 +224,41 @@ impl Config {
             "deadline" => {
                 self.deadline = Some(Duration::from_secs_f64(number('s', LONGEST_DEADLINE)?))
             }
+            "floor" if value.eq_ignore_ascii_case("off") => self.floor = None,
             "floor" => self.floor = Some(number('%', 100.0)?),
+            "baseline" => self.baseline = Some(path(value)?),
+            "max-drained" => {
+                self.max_drained = value.parse().map_err(|legal: String| bad(&legal))?
+            }
             "backend" => {
                 let name = backends().into_iter().find(|name| name.eq_ignore_ascii_case(value));
                 let name =
                     name.ok_or_else(|| bad(&format!("values: {}", backends().join(", "))))?;
                 self.backend = Some(name.to_owned());
             }
-            _ => return Err(format!("unknown key {} (keys: {KEYS})", quoted(&key))),
+            _ => {
+                let keys = [&BINDING_KEYS[..], &CHECK_KEYS].concat().join(", ");
+                let unknown = || format!("unknown key {} (keys: {keys})", quoted(&key));
+                let (_, verdict) =
+                    Policy::KEYS.into_iter().find(|it| it.0 == key).ok_or_else(unknown)?;
+                self.policy.add(verdict, value).map_err(|fault| format!("{key}: {fault}"))?;
+            }
         }
         Ok(())
     }
+}
+
+/// Whether a bad word is plainly meant for the binding: its key is one of those, or one slip away
+/// from one and far from all of the check's.
+fn is_for_binding(word: &str) -> bool {
+    let (key, value) = word.split_once('=').unwrap_or((word, ""));
+    let key = key.to_ascii_lowercase();
+    let distance =
+        |keys: &[&str]| keys.iter().map(|known| strsim::damerau_levenshtein(known, &key)).min();
+    // A blank that was left out hides a second key in the value.
+    let hides_one = CHECK_KEYS.iter().any(|known| value.contains(&format!("{known}=")));
+    let is_near = || distance(&BINDING_KEYS) <= Some(1) && distance(&CHECK_KEYS) > Some(2);
+    !hides_one && key.len() < 16 && (BINDING_KEYS.contains(&key.as_str()) || is_near())
 }
 
 /// The choice that a word names, or the legal words.

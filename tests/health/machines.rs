@@ -7,7 +7,7 @@ use crate::common::{PROGRAM, Run};
 use crate::cuda::{Cuda, Fault};
 use crate::nvml::Nvml;
 use crate::rocm::Rocm;
-use crate::support::{Node, machine_of};
+use crate::support::{Node, machine_of, outcome};
 use crate::sysfs::{self, MI210_BUSES, Sysfs};
 
 /// The data really moves, so the transfers are small unless the options give a size.
@@ -76,6 +76,55 @@ impl Nvidia {
     pub fn fail(&self, function: &str, device: Option<&str>, status: i32) -> &Self {
         self.cuda.inject(Fault { function, device, status, ..Fault::default() });
         self
+    }
+
+    /// Has the kernel log a message.
+    pub fn log(&self, message: &str) -> &Self {
+        let known = std::fs::read_to_string(self.tree.root().join("dev/kmsg")).unwrap_or_default();
+        self.tree.write("dev/kmsg", format!("{known}3,{},1000,-;{message}", known.lines().count()));
+        self
+    }
+
+    pub fn xid(&self, gpu: usize, text: &str) -> &Self {
+        let pci = machine_of(self.machine).gpus()[gpu].pci.unwrap().to_string();
+        self.log(&format!("NVRM: Xid (PCI:{}): {text}", pci.trim_end_matches(".0")))
+    }
+
+    /// The node has been up for so many seconds.
+    pub fn uptime(&self, seconds: u32) -> &Self {
+        self.tree.write("proc/uptime", format!("{seconds}.00 0.00"));
+        self
+    }
+
+    /// Gives the node another boot and an empty log. Counters are the caller's to reset.
+    pub fn reboot(&self) -> &Self {
+        let id = "proc/sys/kernel/random/boot_id";
+        self.tree.write(
+            id,
+            std::fs::read_to_string(self.tree.root().join(id)).unwrap().trim().to_owned() + "1",
+        );
+        self.tree.write("dev/kmsg", "6,0,0,-;Linux version");
+        self
+    }
+
+    /// Writes a file of the port of one of a DGX-1's four adapters.
+    pub fn port(&self, adapter: usize, file: &str, text: &str) -> &Self {
+        let device = format!("sys/bus/pci/devices/0000:{}:00.0", ["05", "09", "84", "88"][adapter]);
+        self.tree.write(format!("{device}/infiniband/mlx5_{adapter}/ports/1/{file}"), text);
+        self
+    }
+
+    pub fn ports_up(&self) -> &Self {
+        (0..4).fold(self, |node, at| {
+            node.port(at, "state", "4: ACTIVE").port(at, "rate", "100 Gb/sec (4X EDR)");
+            node.port(at, "link_layer", "InfiniBand").port(at, "counters/link_downed", "0")
+        })
+    }
+
+    /// The verdict and the findings of a look at all GPUs that moves no data.
+    #[track_caller]
+    pub fn look(&self, options: &str) -> String {
+        outcome(&self.check(&format!("--epilog --gres 0-7 {options}")))
     }
 
     /// Gives the GPUs other traits, and takes back the injected faults.

@@ -1,7 +1,7 @@
 //! `topobind check` and `topobind compare`, without a cluster.
 #![cfg(feature = "cli")]
 
-use topobind_testkit::{common, cuda, nvml, rocm, sysfs};
+use topobind_testkit::{cluster, common, cuda, nvml, rocm, sysfs};
 
 mod baselines;
 mod compare;
@@ -10,15 +10,20 @@ mod coverage;
 mod ending;
 mod errors;
 mod false_alarms;
+mod fleet_baseline;
 mod holder;
 mod machines;
+mod model;
 mod network;
+mod no_set_up;
 mod operator;
 mod outputs;
+mod rates;
 mod runtimes;
 mod scope;
 mod slurm_conf;
 mod speed;
+mod standing;
 mod state;
 mod support;
 mod unusable;

@@ -185,11 +185,13 @@ fn with_counters(text: &str, gpus: &str, change: impl Fn(&Sysfs, &Nvml)) -> Run 
 #[test]
 fn errors_are_still_counted_from_the_stored_counts() {
     for text in stored("counters.json") {
-        with_counters(&text, "2", |_, _| ()).exits(0);
+        // That release had passed over these, so the node may have been mended.
+        let passed_over = with_counters(&text, "2", |_, _| ()).exits(0).stdout;
+        assert!(passed_over.starts_with("warn") && passed_over.contains("ECC +7"), "{passed_over}");
         let check = with_counters(&text, "2", |_, nvml| _ = nvml.set(2, "ecc_uncorrected", 9));
         assert!(check.exits(1).stdout.contains("ECC +2"));
         let flapped = |tree: &Sysfs, _: &_| tree.write(format!("{PORT}/counters/link_downed"), 14);
-        assert!(with_counters(&text, "2", flapped).stdout.contains("went down 5 times"));
+        assert!(with_counters(&text, "2", flapped).stdout.contains("link_downed +5"));
     }
 }
 

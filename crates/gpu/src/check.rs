@@ -1,6 +1,6 @@
 //! The health check. [`run`] gathers [`evidence`], [`judge`] turns it into a verdict without any
-//! I/O, and [`records`] keeps what the next check needs. A false drain is the worst outcome, so
-//! whatever is in doubt is untested.
+//! I/O, and [`records`] keeps the node's state. A verdict is that state and not the news: a fault
+//! stands until it is known to be gone. Whatever is in doubt is untested.
 
 pub mod compare;
 pub mod evidence;

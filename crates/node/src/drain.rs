@@ -1,20 +1,23 @@
 //! Draining a node and taking that back, without ever touching what an administrator did.
 
+mod limit;
 #[cfg(feature = "cli")]
 mod standing;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+pub use limit::Limit;
 use serde::{Deserialize, Serialize};
 #[cfg(feature = "cli")]
-pub use standing::{Standing, resume};
+pub use standing::{Fate, Standing, fate, forget, resume};
 
 use super::state;
 use super::verdict::{Summary, one_line};
-use crate::slurm::controller::{Controller, ControllerError};
+use crate::slurm::controller::{Controller, ControllerError, NodeStatus};
 use crate::syntax::quoted;
 use crate::sys::store::{Lock, Record, Store};
 
@@ -25,6 +28,9 @@ const HELD_OTHERWISE: [&str; 5] =
     ["DOWN", "FAIL", "REBOOT_REQUESTED", "REBOOT_ISSUED", "INVALID_REG"];
 /// The one reason that Slurm gives by itself and also takes back by itself.
 const NOT_RESPONDING: &str = "Not responding";
+/// How often a node tries for a place under the limit, and the longest wait in between.
+const TRIES: usize = 3;
+const LONGEST_WAIT: Duration = Duration::from_millis(400);
 
 /// The reason that topobind last gave each node. A prefix would not tell its own reasons from an
 /// administrator's "topobind: upgrade in progress".
@@ -44,6 +50,15 @@ struct Drain {
     #[serde(default)]
     time: f64,
     hold: Option<Hold>,
+    /// The errors that it is drained for. `None` until the controller has confirmed the drain.
+    events: Option<Events>,
+}
+
+/// Standing errors, by their numbers in the node's record.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Events {
+    boot: String,
+    numbers: BTreeSet<u32>,
 }
 
 /// Why a pass is not enough to resume the node during one boot.
@@ -73,6 +88,8 @@ pub enum Change {
     Resumed,
     /// It passed and stays drained, for this cause.
     Stays(String),
+    /// It failed and stays in service, for this cause.
+    Spared(String),
 }
 
 impl fmt::Display for Change {
@@ -82,14 +99,15 @@ impl fmt::Display for Change {
             Self::KeptReason(reason) => write!(f, "the node keeps its reason {}", quoted(reason)),
             Self::Resumed => write!(f, "the node is resumed"),
             Self::Stays(cause) => write!(f, "the node stays drained: {cause}"),
+            Self::Spared(cause) => write!(f, "the node stays in service, as {cause}"),
         }
     }
 }
 
 /// One lock covers reading the node's state, changing it and recording that.
-fn lock(store: &Store, until: Instant) -> Option<Lock> {
+fn lock(store: &Store, node: &str, until: Instant) -> Option<Lock> {
     let patience = until.saturating_duration_since(Instant::now()) / 2;
-    store.lock("drain", patience).ok().flatten()
+    store.lock(&format!("drain-{node}"), patience).ok().flatten()
 }
 
 fn this_boot() -> String {
@@ -102,9 +120,14 @@ fn record(store: &Store, change: impl FnOnce(&mut Drains)) {
     }
 }
 
-fn hold_for_damage(failed: &Summary) -> Option<Hold> {
-    let cause = "it had corrupt data or an uncorrectable error";
-    failed.damage.then(|| Hold { boot: this_boot(), cause: cause.to_owned() })
+impl Drain {
+    fn add_events(&mut self, failed: &Summary) {
+        let boot = this_boot();
+        let events = self.events.take().filter(|events| events.boot == boot);
+        let mut events = events.unwrap_or(Events { boot, ..Events::default() });
+        events.numbers.extend(&failed.events);
+        self.events = Some(events);
+    }
 }
 
 impl Drains {
@@ -126,56 +149,150 @@ impl Drains {
     }
 }
 
-/// For a check that does not drain: keeps a drained node from being resumed if it found damage,
-/// which the next check will no longer see.
-#[cfg(feature = "cli")]
-pub fn hold(store: &Store, node: &str, failed: &Summary, until: Instant) {
-    let Some(hold) = hold_for_damage(failed).filter(|_| !failed.simulated) else { return };
-    let _turn = lock(store, until);
-    record(store, |drains| {
-        if let Some(ours) = drains.nodes.get_mut(node) {
-            (ours.hold, ours.simulated) = (Some(hold), false);
-        }
-    });
+/// Where a site keeps its records, and how many nodes it lets topobind drain.
+pub struct Site<'a> {
+    pub store: &'a Store,
+    pub limit: Limit,
 }
 
-/// Drains the node for a failed check. A reason that it has already stays, whoever gave it: the
-/// first fault is the one to look into.
-pub fn drain(
-    controller: &Controller,
-    store: &Store,
-    failed: &Summary,
+impl Site<'_> {
+    /// Drains the node for a failed check, within the limit unless it has damage. A reason that it
+    /// has already stays, whoever gave it: the first fault is the one to look into. The user of the
+    /// job that is `refused` for it is told why.
+    ///
+    /// An error means that the node has damage and could not be drained.
+    pub fn drain(
+        &self,
+        controller: Result<&Controller, &ControllerError>,
+        failed: &Summary,
+        refused: Option<u32>,
+        until: Instant,
+    ) -> Result<Change, ControllerError> {
+        let change = controller.map_err(Clone::clone).and_then(|controller| {
+            // To drain matters more than to record it, so this goes on without the lock.
+            let _turn = lock(self.store, controller.node(), until);
+            let attempt = Attempt { controller, store: self.store, failed, until };
+            let change = match attempt.keep_reason(&controller.status(until)?)? {
+                Some(reason) => Change::KeptReason(reason),
+                None if failed.damage => attempt.request().map(|()| attempt.confirm())?,
+                None => attempt.within(self.limit)?,
+            };
+            if let Some(job) = refused.filter(|_| !matches!(change, Change::Spared(_))) {
+                let text = attempt.reason().replacen(
+                    PREFIX,
+                    &format!("{PREFIX}{} failed its check: ", failed.node),
+                    1,
+                );
+                controller
+                    .comment(job, &text, until)
+                    .unwrap_or_else(|error| log::warn!("cannot tell job {job}'s user: {error}"));
+            }
+            Ok(change)
+        });
+        match change {
+            Err(error) if !failed.damage => {
+                Ok(Change::Spared(format!("the drained nodes cannot be counted: {error}")))
+            }
+            change => change,
+        }
+    }
+}
+
+struct Attempt<'a> {
+    controller: &'a Controller,
+    store: &'a Store,
+    failed: &'a Summary,
     until: Instant,
-) -> Result<Change, ControllerError> {
-    // To drain matters more than to record it, so this goes on without the lock.
-    let _turn = lock(store, until);
-    let (node, time) = (controller.node(), state::now().as_secs_f64());
-    let status = controller.status(until)?;
-    // Slurm 24.11 goes on showing the last reason of a node that is back in service.
-    let held = status.is("DRAIN") || HELD_OTHERWISE.iter().any(|state| status.is(state));
-    if held && let Some(reason) = status.reason.clone().filter(|reason| reason != NOT_RESPONDING) {
-        record(store, |drains| {
-            if let Some(ours) = drains.nodes.get_mut(node) {
-                ours.time = time;
-                ours.simulated &= failed.simulated;
-                ours.hold = hold_for_damage(failed).or(ours.hold.take());
+}
+
+impl Attempt<'_> {
+    fn change_ours(&self, change: impl FnOnce(&mut Drain)) {
+        record(self.store, |drains| {
+            drains.nodes.get_mut(self.controller.node()).map_or((), change)
+        });
+    }
+
+    /// The reason of a node that is already out of service.
+    fn keep_reason(&self, status: &NodeStatus) -> Result<Option<String>, ControllerError> {
+        // Slurm 24.11 goes on showing the last reason of a node that is back in service.
+        let held = status.is("DRAIN") || HELD_OTHERWISE.iter().any(|state| status.is(state));
+        let reason = status.reason.clone().filter(|reason| held && reason != NOT_RESPONDING);
+        let Some(reason) = reason else { return Ok(None) };
+        self.change_ours(|ours| {
+            ours.time = state::now().as_secs_f64();
+            ours.simulated &= self.failed.simulated;
+            if ours.reason == reason {
+                ours.add_events(self.failed);
             }
         });
         // A node that is only down may come back by itself.
         if !status.is("DRAIN") && !status.is("FAIL") {
-            controller.update(&["State=DRAIN", &format!("Reason={reason}")], until)?;
+            self.controller.update(&["State=DRAIN", &format!("Reason={reason}")], self.until)?;
         }
-        return Ok(Change::KeptReason(reason));
+        Ok(Some(reason))
     }
-    // scontrol drops a closing quote, and then the reason would not be found to be ours.
-    let reason = one_line(&format!("{PREFIX}{}", failed.reason), REASON_LIMIT).replace('"', "'");
-    // A request may be obeyed although it times out or we are killed, so the record comes first.
-    record(store, |drains| {
-        let hold = hold_for_damage(failed).or_else(|| drains.hold_for_repeat(node, failed));
-        let drain = Drain { reason: reason.clone(), simulated: failed.simulated, time, hold };
-        drains.nodes.insert(node.to_owned(), drain);
-        drains.remember(node, failed);
-    });
-    controller.update(&["State=DRAIN", &format!("Reason={reason}")], until)?;
-    Ok(Change::Drained)
+
+    fn reason(&self) -> String {
+        // scontrol drops a closing quote, and then the reason would not be found to be ours.
+        one_line(&format!("{PREFIX}{}", self.failed.reason), REASON_LIMIT).replace('"', "'")
+    }
+
+    fn request(&self) -> Result<(), ControllerError> {
+        let (node, Summary { simulated, .. }) = (self.controller.node(), self.failed);
+        // A request may be obeyed although it times out or we are killed, so the record comes first.
+        record(self.store, |drains| {
+            let (time, hold) =
+                (state::now().as_secs_f64(), drains.hold_for_repeat(node, self.failed));
+            let drain =
+                Drain { reason: self.reason(), simulated: *simulated, time, hold, events: None };
+            drains.nodes.insert(node.to_owned(), drain);
+        });
+        self.controller.update(&["State=DRAIN", &format!("Reason={}", self.reason())], self.until)
+    }
+
+    fn confirm(&self) -> Change {
+        self.change_ours(|ours| ours.add_events(self.failed));
+        record(self.store, |drains| drains.remember(self.controller.node(), self.failed));
+        Change::Drained
+    }
+
+    /// Nodes that fail together all find room. So each counts again after its own drain, and takes it
+    /// back if there are too many. The last one that keeps its drain has seen all others that do.
+    fn within(&self, limit: Limit) -> Result<Change, ControllerError> {
+        let node = self.controller.node();
+        for attempt in 0..TRIES {
+            if attempt > 0 {
+                let share = RandomState::new().hash_one(node) as f64 / u64::MAX as f64;
+                let left = self.until.saturating_duration_since(Instant::now());
+                std::thread::sleep(LONGEST_WAIT.min(left / 4).mul_f64(share));
+            }
+            let asked = Instant::now();
+            if let Some(cause) = limit.reached(&self.controller.all_nodes(self.until)?, node) {
+                return Ok(Change::Spared(cause));
+            }
+            // A drain that there is no time to count and take back would escape the limit.
+            let (needed, now) = (asked.elapsed(), Instant::now());
+            if now + 4 * needed > self.until {
+                return Ok(Change::Spared(
+                    "Slurm's controller is too slow to count the drained nodes".to_owned(),
+                ));
+            }
+            let halfway = self.until - (self.until - now) / 3;
+            let counted = Attempt { until: halfway, ..*self }
+                .request()
+                .and_then(|()| self.controller.all_nodes(halfway));
+            let own = counted.iter().flatten().find(|(name, _)| name == node);
+            let is_anothers =
+                own.is_some_and(|(_, own)| own.is("DRAIN") && own.reason != Some(self.reason()));
+            if is_anothers
+                || counted.as_ref().is_ok_and(|nodes| limit.reached(nodes, node).is_none())
+            {
+                return Ok(self.confirm());
+            }
+            self.controller.update(&["State=UNDRAIN"], self.until)?;
+            record(self.store, |drains| drop(drains.nodes.remove(node)));
+            counted?;
+        }
+        Ok(Change::Spared(format!("many nodes are failing at once, and max-drained={limit}")))
+    }
 }

@@ -1,6 +1,12 @@
 //! The outcome of a check, in the few fields that the prolog reads.
 
+mod policy;
+
+pub use policy::{Kind, Policy};
 use serde::{Deserialize, Serialize};
+
+/// The share of its expected rate, in percent, below which a link fails unless the site says otherwise.
+pub const DEFAULT_FLOOR: f64 = 50.0;
 
 /// What a check concludes. A later one outranks an earlier one.
 #[derive(
@@ -11,7 +17,7 @@ use serde::{Deserialize, Serialize};
 pub enum Verdict {
     /// Everything asked for was tested, and is well.
     Pass,
-    /// Everything was tested, and something is slow.
+    /// Everything was tested, and something deserves a look.
     Warn,
     /// Something could not be tested, and nothing failed.
     Untested,
@@ -33,9 +39,13 @@ pub struct Summary {
     /// The first few parts that failed, such as `link GPU 0-1`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub failed_parts: Vec<String>,
-    /// Whether data was corrupt or an error uncorrectable, which no later pass makes good.
+    /// Whether it failed for wrong data, an uncorrectable error or a GPU that has left the bus. No
+    /// switch or setting causes those on many nodes at once, so they drain whatever the limit.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub damage: bool,
+    /// The numbers of the standing errors that fail it. Resuming the node accepts those.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub events: Vec<u32>,
 }
 
 impl Summary {

@@ -3,6 +3,7 @@
 mod args;
 mod text;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -13,11 +14,11 @@ use topobind_gpu::check::records::results::Results;
 use topobind_gpu::check::report::Report;
 use topobind_gpu::check::run::scope::{Allocation, Trigger};
 use topobind_gpu::check::run::worker::{self, Launcher};
-use topobind_gpu::check::run::{BaselineUse, Check, CheckRun, Monitor};
+use topobind_gpu::check::run::{BaselineUse, Check, CheckRun, Described, Monitor};
 use topobind_gpu::check::settings::doubtful_settings;
 use topobind_gpu::sweep::BackendKind;
 use topobind_node::deadlines::DEFAULT_DEADLINE;
-use topobind_node::drain;
+use topobind_node::drain::{self, Change, Fate};
 use topobind_node::slurm::conf::SlurmConf;
 use topobind_node::slurm::controller::{self, Controller};
 use topobind_node::state;
@@ -39,34 +40,44 @@ pub fn run(mut args: Args) -> Result<Exit, Failure> {
     }
     args.spare_other_files()?;
     let store = Store::new(args.state.as_deref().unwrap_or(Path::new(store::DEFAULT_DIR)));
-    let check = settings(&args, node, &store)?;
-    let (mut monitor, discovered) = (Monitor::new(&check), args.node.sources().is_empty());
-    let topology = if discovered { monitor.discover() } else { Ok(named(&args, &check)?) };
-    if let Ok(topology) = &topology {
-        args.agree_with(&check.setup, topology)?;
+    let mut check = settings(&args, node, &store)?;
+    let fate = drain::fate(&store, &check.node, || site::node_status(&check.node).ok());
+    if let Some(Fate::Resumed(accepted)) = &fate {
+        check.accepted.clone_from(accepted);
     }
-    let check_run =
-        topology.as_ref().map(|topology| CheckRun::run(monitor, &check, topology, discovered));
-    let mut report =
-        check_run.as_ref().map_or_else(|cause| check.untested((*cause).clone()), CheckRun::report);
-    let (check_run, verdict) = (check_run.ok(), report.summary.verdict);
-    report.warnings = output::take_warnings();
+    let mut monitor = Monitor::new(&check);
+    let (topology, described) = match args.node.sources().is_empty().then(|| monitor.discover()) {
+        None => (named(&args, &check)?, Described::ByFiles),
+        Some(Ok(topology)) => (topology, Described::ByDriver),
+        Some(Err(cause)) => (Topology::default(), Described::Not(cause)),
+    };
+    args.agree_with(&check.setup, &topology)?;
+    let check_run = CheckRun::run(monitor, &check, &topology, described);
+    if matches!(fate, Some(Fate::Resumed(_))) && check.writable {
+        drain::forget(&store, &check.node, began);
+    }
+    let report = Report { warnings: output::take_warnings(), ..check_run.report() };
+    let verdict = report.summary.verdict;
 
     // The verdict goes out first, so that nothing which follows can keep it from the prolog.
     let printed = match args.json {
         true => output::line(report.to_json()?),
         false => output::stream(|out| text::show(&report, args.verbose, out)),
     };
-    let mut is_delivered = printed.is_ok() && !(args.leave_errors && verdict == Verdict::Fail);
-    if let Trigger::Periodic(controller) = &check.trigger {
-        let may_resume = !args.no_resume && check_run.as_ref().is_some_and(CheckRun::whole_node);
-        is_delivered &= tell_slurm(controller, &store, &report, may_resume.then_some(began));
-    } else if check.writable {
-        drain::hold(&store, &check.node, &report.summary, Instant::now() + controller::PATIENCE);
-    }
+    let may_resume = !args.no_resume && check_run.is_fit_to_resume();
+    let change = tell_slurm(&args, &check, &store, &report, may_resume.then_some(began));
     publish::syslog(&report, check.job);
-    record(&args, &check, &report, check_run.as_ref());
-    check_run.iter().filter(|_| is_delivered).for_each(CheckRun::settle);
+    record(
+        &args,
+        &check,
+        &report,
+        &check_run,
+        fate == Some(Fate::Stands) && change != Some(Change::Resumed),
+    );
+    if args.as_prolog {
+        let is_refused = verdict == Verdict::Fail && !matches!(change, Some(Change::Spared(_)));
+        return Ok(if is_refused { Exit::Bad } else { Exit::Done });
+    }
 
     if let Err(failure) = printed {
         let exit = if verdict == Verdict::Fail { Exit::Bad } else { failure.exit };
@@ -77,13 +88,13 @@ pub fn run(mut args: Args) -> Result<Exit, Failure> {
         // The verdict is out, and stands.
         output::json(&Warnings::of(late)).ok();
     }
-    match (verdict, check_run.filter(|_| args.save_baseline)) {
-        (Verdict::Pass, Some(healthy)) => save_baseline(&healthy, &check),
-        (Verdict::Warn, Some(accepted)) if args.force => save_baseline(&accepted, &check),
-        (verdict, _) if args.save_baseline => Err(no_baseline(verdict, args.force)),
-        (Verdict::Pass | Verdict::Warn, _) => Ok(Exit::Done),
-        (Verdict::Fail, _) => Ok(Exit::Bad),
-        (Verdict::Untested, _) => Ok(Exit::Untested),
+    match verdict {
+        Verdict::Pass if args.save_baseline => save_baseline(&check_run, &check),
+        Verdict::Warn if args.force => save_baseline(&check_run, &check),
+        _ if args.save_baseline => Err(no_baseline(verdict, args.force)),
+        Verdict::Pass | Verdict::Warn => Ok(Exit::Done),
+        Verdict::Fail => Ok(Exit::Bad),
+        Verdict::Untested => Ok(Exit::Untested),
     }
 }
 
@@ -102,24 +113,31 @@ fn settings(args: &Args, node: String, store: &Store) -> Result<Check, Failure> 
     let (start, setup) = (Instant::now(), args.setup()?);
     let simulated = setup.kind == BackendKind::Sim;
     if !args.epilog {
-        for (doubt, cure) in doubtful_settings(args.floor, args.deadline) {
+        for (doubt, cure) in doubtful_settings(args.floor(), args.deadline) {
             log::warn!("{doubt}; {cure}");
         }
     }
     // Trying out the simulator leaves nothing behind in the node's own directory.
-    let keeps_state = !simulated || args.state.is_some() || args.drain || args.save_baseline;
+    let keeps_state =
+        !simulated || args.state.is_some() || args.drain.is_some() || args.save_baseline;
     let directory = keeps_state
         .then(|| store.check_owner().and_then(|()| state::directory(store, simulated)))
         .transpose();
     let directory =
         directory.inspect_err(|error| log::warn!("no state is used, as {error}")).ok().flatten();
     let writable = directory.as_ref().is_some_and(Store::writable);
-    if (args.drain || args.save_baseline) && !writable {
-        let option = if args.drain { "--drain" } else { "--save-baseline" };
-        return Err(Failure::usage(format!(
-            "{option} is for a user who can write {}",
-            store.dir().display()
-        )));
+    let (is_root, shown) = (rustix::process::geteuid().is_root(), store.dir().display());
+    let needs = [
+        ("--drain", args.drain.is_some() && !is_root),
+        ("--save-baseline", args.save_baseline),
+        ("--clear", args.clear),
+    ];
+    if let Some((option, _)) = needs.iter().find(|(_, needs)| *needs && !writable) {
+        return Err(Failure::usage(format!("{option} is for a user who can write {shown}")));
+    } else if directory.is_some() && !writable && (is_root || args.gres.is_some()) {
+        log::warn!(
+            "cannot write {shown}, so wrong data and accepted errors are forgotten; name another with state="
+        );
     }
     let sysroot = args.node.sysroot();
     Ok(Check {
@@ -138,7 +156,11 @@ fn settings(args: &Args, node: String, store: &Store) -> Result<Check, Failure> 
             (true, false) => BaselineUse::Extend,
             (true, true) => BaselineUse::Replace,
         },
-        floor: args.floor.map(|percent| percent / 100.0),
+        floor: args.floor().map(|percent| percent / 100.0),
+        fleet_baseline: args.baseline.clone(),
+        policy: args.policy()?,
+        accepted: BTreeSet::new(),
+        clear: args.clear,
         start,
         deadline: args.deadline.unwrap_or(DEFAULT_DEADLINE),
         launcher: launcher(sysroot)?,
@@ -153,7 +175,7 @@ pub fn launcher(sysroot: &Path) -> Result<Launcher, Failure> {
 }
 
 fn trigger(args: &Args, node: &str) -> Result<Trigger, Failure> {
-    if args.drain {
+    if args.drain.is_some() && !args.as_prolog {
         let controller = Controller::on_path(node, SlurmConf::find().as_deref());
         return Ok(Trigger::Periodic(controller.map_err(Failure::untested)?));
     }
@@ -162,48 +184,60 @@ fn trigger(args: &Args, node: &str) -> Result<Trigger, Failure> {
     Ok(if args.epilog { Trigger::Epilog(held) } else { Trigger::Prolog(held) })
 }
 
-/// Drains or resumes the node, and tells whether Slurm answered. A check that may resume it gives
-/// the time at which it began.
+/// Drains or resumes the node, where the options ask for it. A check that may resume it gives the
+/// time at which it began.
 fn tell_slurm(
-    controller: &Controller,
+    args: &Args,
+    check: &Check,
     store: &Store,
     report: &Report,
     began: Option<Duration>,
-) -> bool {
+) -> Option<Change> {
     let (summary, until) = (&report.summary, Instant::now() + controller::PATIENCE);
-    let (what, change) = match (summary.verdict, began) {
-        (Verdict::Fail, _) => ("drain", drain::drain(controller, store, summary, until).map(Some)),
-        (Verdict::Pass, Some(began)) => {
+    let (what, change) = match (summary.verdict, &check.trigger, began) {
+        _ if args.drain.is_none() && !args.as_prolog => return None,
+        (Verdict::Fail, ..) if !args.may_drain() => {
+            ("drain", Ok(Some(Change::Spared("draining is off".to_owned()))))
+        }
+        (Verdict::Fail, ..) => {
+            let controller = Controller::on_path(&check.node, SlurmConf::find().as_deref());
+            let site = drain::Site { store, limit: args.max_drained.unwrap_or_default() };
+            let refused = check.job.filter(|_| args.as_prolog);
+            ("drain", site.drain(controller.as_ref(), summary, refused, until).map(Some))
+        }
+        (_, Trigger::Periodic(controller), Some(began)) => {
             ("resume", drain::resume(controller, store, summary, began, until))
         }
-        _ => return true,
+        _ => return None,
     };
-    match &change {
-        Ok(change) => change.iter().for_each(|change| log::info!("{change}")),
-        Err(error) => log::warn!("cannot {what} the node: {error}"),
-    }
-    change.is_ok()
+    let change =
+        change.inspect_err(|error| log::warn!("cannot {what} the node: {error}")).ok().flatten();
+    change.inspect(|change| log::info!("{change}"))
 }
 
 /// Stores the results and writes the files asked for. One that cannot be written must not hide the
 /// verdict behind another exit status.
-fn record(args: &Args, check: &Check, report: &Report, check_run: Option<&CheckRun<'_>>) {
-    // An epilog that finds nothing has tested nothing, so the last test's results stand.
-    if args.epilog && report.summary.verdict == Verdict::Pass {
-        return;
-    }
+fn record(args: &Args, check: &Check, report: &Report, check_run: &CheckRun<'_>, is_drained: bool) {
     let warn = |path: &Path, written: io::Result<()>| {
         written.unwrap_or_else(|error| log::warn!("cannot write {}: {error}", path.display()));
     };
-    check_run.into_iter().for_each(CheckRun::remember);
-    let outcomes = check_run.map(CheckRun::outcomes).unwrap_or_default();
+    check_run.remember();
+    let look = check_run.look();
     // Under the records' lock, so that of checks at once the last to write has all results.
     check.revise(None, |results: &mut Results| {
-        results.record(report, &outcomes);
-        if let Some(path) = &args.prometheus {
+        let before = results.findings.clone();
+        results.record(report, &look);
+        // An epilog has no rates, so the last test's stay unless it has something to say.
+        if let Some(path) =
+            args.prometheus.as_ref().filter(|_| !args.epilog || results.findings != before)
+        {
             let spared = output::spare_unless_ours("prometheus", path, "# HELP topobind_");
-            let write =
-                |()| store::replace_file(path, publish::prometheus(report, results).as_bytes());
+            let write = |()| {
+                store::replace_file(
+                    path,
+                    publish::prometheus(report, results, is_drained).as_bytes(),
+                )
+            };
             warn(path, spared.map_err(|failure| io::Error::other(failure.message)).and_then(write));
         }
     });

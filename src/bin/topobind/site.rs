@@ -1,11 +1,12 @@
 //! The site's settings, for the commands that are to agree with the plugin.
 
 use std::path::Path;
+use std::time::Instant;
 
 use topobind::config::Config;
 use topobind_gpu::check::run::scope::host_name;
 use topobind_node::slurm::conf::SlurmConf;
-use topobind_node::slurm::controller::is_node_name;
+use topobind_node::slurm::controller::{Controller, NodeStatus, PATIENCE, is_node_name};
 use topobind_node::slurm::plugstack::Stack;
 use topobind_node::syntax::quoted;
 
@@ -22,6 +23,15 @@ pub fn config() -> Result<(Config, Vec<String>), Failure> {
     };
     let (config, problems) = Config::parse(Path::new(""), &ours.words);
     Ok((config, problems.iter().map(|problem| format!("{}: {problem}", ours.place)).collect()))
+}
+
+/// What the controller knows of a node. An error says why Slurm could not tell.
+pub fn node_status(node: &str) -> Result<NodeStatus, String> {
+    // Without a slurm.conf, scontrol would ask DNS for a controller.
+    let conf = SlurmConf::find().ok_or("there is no slurm.conf")?;
+    let status =
+        Controller::on_path(node, Some(&conf)).and_then(|it| it.status(Instant::now() + PATIENCE));
+    status.map_err(|error| error.to_string())
 }
 
 /// Slurm's name for this node, unless `--node` gives one.

@@ -1,16 +1,15 @@
 //! `topobind status`: what the checks have recorded of this node. It touches no GPU.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use serde::Serialize;
 use topobind_gpu::check::records::baseline::Baseline;
 use topobind_gpu::check::records::results::{GpuResult, Results};
 use topobind_gpu::check::subject::Subject;
-use topobind_node::drain::Standing;
-use topobind_node::slurm::conf::SlurmConf;
-use topobind_node::slurm::controller::{self, Controller};
+use topobind_node::drain::{self, Fate, Standing};
 use topobind_node::state;
 use topobind_node::sys::store::{self, Record, Store};
 use topobind_node::verdict::{Verdict, one_line};
@@ -22,7 +21,7 @@ use crate::site;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exit status: 0 nothing is wrong, 1 a GPU failed or the node is drained, 2 bad usage, 3 no check is recorded."
+    after_help = "Exit status: 0 nothing is wrong, 1 a fault stands or the node is drained, 2 bad usage, 3 no check is recorded or checks cannot test a GPU."
 )]
 pub struct Args {
     /// The checks' directory [default: that of plugstack.conf, or /var/lib/topobind]
@@ -40,6 +39,8 @@ pub struct Args {
 struct Status {
     version: u32,
     node: String,
+    /// `None` if no check is recorded.
+    verdict: Option<Verdict>,
     #[serde(flatten)]
     real: Records,
     /// What simulated checks have recorded, if anything.
@@ -60,26 +61,23 @@ struct Records {
 }
 
 impl Records {
-    fn read(store: &Store) -> Self {
+    fn read(store: &Store, accepted: &BTreeSet<u32>) -> Self {
         let saved = || -> Option<u64> {
             store.load::<Baseline>()?;
             let time = store.dir().join(Baseline::FILE).metadata().ok()?.modified().ok()?;
             Some(time.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs())
         };
         Self {
-            results: store.load().unwrap_or_default(),
+            results: store.load::<Results>().unwrap_or_default().without(accepted),
             baseline_time: saved(),
             weak_links: store.load::<WeakLinks>().unwrap_or_default().links,
         }
     }
 
     fn is_empty(&self) -> bool {
-        self.results.last.is_none() && self.baseline_time.is_none() && self.weak_links.is_empty()
-    }
-
-    fn has_failure(&self) -> bool {
-        let per_gpu = self.results.gpus.iter().filter_map(|gpu| gpu.last.as_ref());
-        per_gpu.chain(&self.results.last).any(|last| last.verdict == Verdict::Fail)
+        self.results.verdict().is_none()
+            && self.baseline_time.is_none()
+            && self.weak_links.is_empty()
     }
 
     fn show(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -87,6 +85,20 @@ impl Records {
             let mut table = Table::new(["GPU", "PCI", "Verdict", "Age", "Untested", "Finding"]);
             self.results.gpus.iter().for_each(|gpu| table.row(row(gpu)));
             writeln!(out, "{table}")?;
+        }
+        let is_shown = |reason: &str| {
+            self.results.gpus.iter().flat_map(|gpu| &gpu.last).any(|last| last.reason == reason)
+        };
+        for found in
+            self.results.findings.iter().map(|it| &it.found).filter(|it| !is_shown(&it.reason))
+        {
+            writeln!(
+                out,
+                "{} since {} ago: {}",
+                found.verdict,
+                age(found.time),
+                line(&found.reason)
+            )?;
         }
         match &self.results.last {
             Some(last) => {
@@ -108,7 +120,7 @@ impl Records {
     }
 }
 
-fn row(GpuResult { gpu, last, untested_checks }: &GpuResult) -> [String; 6] {
+fn row(GpuResult { gpu, last, untested_checks, .. }: &GpuResult) -> [String; 6] {
     let pci = gpu.pci.map_or("-".to_owned(), |pci| pci.to_string());
     let (verdict, age, finding) = match last {
         Some(last) => (last.verdict.to_string(), age(last.time), line(&last.reason)),
@@ -129,27 +141,25 @@ fn age(time: u64) -> String {
     format!("{} {unit}", seconds / size)
 }
 
-/// `None` inside for a node in service. An error says why Slurm could not tell.
-fn standing(node: &str, store: &Store) -> Result<Option<Standing>, String> {
-    // Without a slurm.conf, scontrol would ask DNS for a controller.
-    let conf = SlurmConf::find().ok_or("there is no slurm.conf")?;
-    let status = Controller::on_path(node, Some(&conf))
-        .and_then(|controller| controller.status(Instant::now() + controller::PATIENCE));
-    Ok(Standing::of(&status.map_err(|error| error.to_string())?, store, node))
-}
-
 pub fn run(args: Args) -> Result<Exit, Failure> {
     let node = site::node_name(args.node.as_deref())?;
     let of_site = || site::config().map_or(store::DEFAULT_DIR.into(), |(config, _)| config.state);
     let store = Store::new(args.state.unwrap_or_else(of_site));
-    let drills = Records::read(&state::directory(&store, true)?);
-    let answer = standing(&node, &store);
+    let in_slurm = site::node_status(&node);
+    let accepted = match drain::fate(&store, &node, || in_slurm.clone().ok()) {
+        Some(Fate::Resumed(accepted)) => accepted,
+        _ => BTreeSet::new(),
+    };
+    let drills = Records::read(&state::directory(&store, true)?, &accepted);
+    let real = Records::read(&store, &accepted);
+    let answer = in_slurm.map(|status| Standing::of(&status, &store, &node));
     let drain = answer.as_ref().ok().and_then(Option::as_ref);
     let by_check = || "a pass of all its GPUs under topobind check --drain resumes it".to_owned();
     let status = Status {
         version: 1,
         node,
-        real: Records::read(&store),
+        verdict: real.results.verdict().max(drills.results.verdict()),
+        real,
         simulated: (!drills.is_empty()).then_some(drills),
         drained: answer.as_ref().ok().map(Option::is_some),
         drain_reason: drain.map(|drain| line(&drain.reason)),
@@ -160,13 +170,11 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
     } else {
         output::stream(|out| show(&status, answer.as_ref().err(), out))?;
     }
-    let records = || std::iter::once(&status.real).chain(&status.simulated);
-    Ok(if drain.is_some() || records().any(Records::has_failure) {
-        Exit::Bad
-    } else if records().all(Records::is_empty) {
-        Exit::Untested
-    } else {
-        Exit::Done
+    Ok(match status.verdict {
+        _ if drain.is_some() => Exit::Bad,
+        Some(Verdict::Fail) => Exit::Bad,
+        Some(Verdict::Pass | Verdict::Warn) => Exit::Done,
+        Some(Verdict::Untested) | None => Exit::Untested,
     })
 }
 

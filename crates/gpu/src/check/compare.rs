@@ -3,6 +3,7 @@
 //! A node's own check cannot see that all of its links are slow, or that all are gone. Other nodes
 //! of its kind can.
 
+mod medians;
 mod outliers;
 mod stream;
 
@@ -15,6 +16,8 @@ use serde::Deserialize;
 use topobind_node::topology::{GpuIndex, PciAddress};
 use topobind_node::verdict::{Summary, Verdict, one_line};
 
+use super::reading::PcieLink;
+use super::report::PortEntry;
 use super::subject::Route;
 
 /// The most reports in one comparison.
@@ -53,6 +56,7 @@ struct ParsedReport<'a> {
     node_gpus: Option<usize>,
     #[serde(default)]
     gpus: Vec<ParsedGpu>,
+    ports: Option<Vec<PortEntry>>,
     #[serde(borrow, default)]
     transfers: Vec<ParsedTransfer<'a>>,
 }
@@ -62,6 +66,8 @@ struct ParsedGpu {
     index: GpuIndex,
     pci: Option<PciAddress>,
     model: Option<String>,
+    pcie: Option<String>,
+    nvlinks: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -103,6 +109,7 @@ struct Series {
     hardware: usize,
     route: Route,
     executor: Option<char>,
+    over_pcie: bool,
 }
 
 /// A report, cut down to what is compared.
@@ -112,9 +119,19 @@ struct Node {
     verdict: Verdict,
     reason: String,
     hardware: usize,
-    gpus: Vec<(GpuIndex, Option<PciAddress>)>,
+    /// By index.
+    gpus: Vec<NodeGpu>,
+    /// Those that are up, by the numbers of their names. `None` in an earlier release's report.
+    ports: Option<Vec<(u32, Option<u32>)>>,
     /// By the number of the series, rising. `None` for a transfer that was planned and not measured.
     rates: Vec<(u32, Option<f32>)>,
+}
+
+struct NodeGpu {
+    index: GpuIndex,
+    pci: Option<PciAddress>,
+    pcie: Option<PcieLink>,
+    nvlinks: Option<u32>,
 }
 
 /// Numbers values in the order of their first sight.
@@ -148,6 +165,7 @@ pub struct Fleet {
     reports_read: usize,
     hardware: Numbering<Hardware>,
     series: Numbering<Series>,
+    port_names: Numbering<String>,
 }
 
 /// What a file or stream held.
@@ -159,6 +177,18 @@ pub struct Contents {
 }
 
 impl Fleet {
+    /// Takes out the reports that ended before `time`, and gives their nodes.
+    pub fn remove_older(&mut self, time: u64) -> Vec<String> {
+        let old = self.nodes.extract_if(.., |node| node.time < time).map(|node| node.name);
+        let old = old.collect();
+        self.places = self.nodes.iter().map(|node| node.name.clone()).zip(0..).collect();
+        old
+    }
+
+    pub fn has(&self, node: &str) -> bool {
+        self.places.contains_key(node)
+    }
+
     /// Adds all whole reports of a file or stream in UTF-8.
     pub fn read(&mut self, reader: impl BufRead) -> Result<Contents, CompareError> {
         let before = self.reports_read;
@@ -187,7 +217,7 @@ impl Fleet {
             gpu_count: report.node_gpus,
         });
         let mut rates = Vec::with_capacity(report.transfers.len());
-        for transfer in report.transfers.iter().filter(|transfer| !transfer.over_pcie) {
+        for transfer in &report.transfers {
             let Some(route) = transfer.route() else { continue };
             if transfer.gbps.is_some_and(|gbps| !(0.0..1e9).contains(&gbps)) {
                 return Err(format!(
@@ -195,7 +225,12 @@ impl Fleet {
                     transfer.src, transfer.dst
                 ));
             }
-            let series = Series { hardware, route, executor: transfer.exe.chars().next() };
+            let series = Series {
+                hardware,
+                route,
+                executor: transfer.exe.chars().next(),
+                over_pcie: transfer.over_pcie,
+            };
             rates.push((self.series.number(series) as u32, transfer.gbps.map(|gbps| gbps as f32)));
         }
         if self.series.values.len() > SERIES_LIMIT {
@@ -206,8 +241,20 @@ impl Fleet {
             a.0.cmp(&b.0).then(b.1.unwrap_or(-1.0).total_cmp(&a.1.unwrap_or(-1.0)))
         });
         rates.dedup_by_key(|(series, _)| *series);
-        let mut gpus: Vec<_> = report.gpus.iter().map(|gpu| (gpu.index, gpu.pci)).collect();
-        gpus.sort();
+        let gpu = |&ParsedGpu { index, pci, ref pcie, nvlinks, .. }| NodeGpu {
+            index,
+            pci,
+            pcie: pcie.as_ref().and_then(|link| link.parse().ok()),
+            nvlinks,
+        };
+        let mut gpus: Vec<_> = report.gpus.iter().map(gpu).collect();
+        gpus.sort_by_key(|gpu| (gpu.index, gpu.pci));
+        let mut port =
+            |port: &PortEntry| (self.port_names.number(short(&port.name)) as u32, port.mbits);
+        let ports = report.ports.as_ref().map(|ports| ports.iter().map(&mut port).collect());
+        if self.port_names.values.len() > SERIES_LIMIT {
+            return Err(format!("more than the limit of {SERIES_LIMIT} different ports"));
+        }
         let reason = if report.verdict == Verdict::Pass { None } else { report.reason };
         let node = Node {
             name: short(&report.node),
@@ -216,6 +263,7 @@ impl Fleet {
             reason: one_line(&reason.unwrap_or_default(), super::report::TEXT_LIMIT),
             hardware,
             gpus,
+            ports,
             rates,
         };
         self.reports_read += 1;

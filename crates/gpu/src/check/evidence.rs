@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use topobind_node::topology::GpuIndex;
 
 use super::probe::{Sample, Stop};
-use super::reading::{Event, PcieLink, Readings};
+use super::reading::{Fault, PcieLink, Readings};
 use super::subject::{PortId, Route, Subject};
 use crate::sweep::Transfer;
 pub use crate::sweep::median;
@@ -32,7 +32,11 @@ pub struct Trial {
 impl Trial {
     /// Noise only ever slows a copy down, so the best run is the one to judge.
     pub fn best(&self) -> Option<f64> {
-        self.together.iter().chain(&self.alone).copied().reduce(f64::max)
+        self.runs().reduce(f64::max)
+    }
+
+    pub(crate) fn runs(&self) -> impl Iterator<Item = f64> {
+        self.together.iter().chain(&self.alone).copied()
     }
 
     /// What an ordinary run in its round gives.
@@ -41,13 +45,14 @@ impl Trial {
     }
 }
 
-/// An error that no check has reported yet.
+/// An error in the node's record that has not been accepted.
 #[derive(Clone, Debug, PartialEq)]
-pub struct NewError {
-    /// A GPU or a port.
+pub struct StandingError {
+    /// Its number in the record. `None` for a rate.
+    pub number: Option<u32>,
     pub subject: Subject,
-    pub event: Event,
-    /// If it arose before this check, the last job that held the GPU.
+    pub fault: Fault,
+    /// The last job that held the GPU before it was seen.
     pub job: Option<u32>,
 }
 
@@ -62,7 +67,8 @@ pub struct Evidence {
     pub trials: Vec<Trial>,
     pub before: Readings,
     pub after: Readings,
-    pub errors: Vec<NewError>,
+    /// Those of the GPUs that were read, of the ports, and of the node.
+    pub errors: Vec<StandingError>,
     /// The ports that some check of this boot has found up.
     pub ports_once_up: BTreeSet<PortId>,
     /// Why the runtime did not start, although it could reach every GPU.
@@ -72,11 +78,24 @@ pub struct Evidence {
     /// The best state of each PCIe link under load.
     pub pcie: BTreeMap<GpuIndex, PcieLink>,
     pub notes: BTreeSet<String>,
+    /// For each GPU that is due: how many checks in a row could not test it before this one.
+    pub untested_before: BTreeMap<GpuIndex, u32>,
+    /// What could not be begun or read, and why.
+    pub unread: Vec<String>,
     /// Why it ended early.
     pub stop: Option<Stop>,
 }
 
 impl Evidence {
+    /// Whether all of a GPU's transfers ran, but for those that are `left`.
+    pub(crate) fn has_tested(&self, gpu: GpuIndex, left: &[Route]) -> bool {
+        let troubled =
+            self.trials.iter().filter(|trial| trial.trouble.is_some()).map(|trial| &trial.route);
+        self.ready.contains(&gpu)
+            && self.failed_self_test.iter().all(|(other, _)| *other != gpu)
+            && !troubled.chain(left).any(|route| route.link().touches(gpu))
+    }
+
     /// Whether a link is left out because of a GPU at its end.
     pub(crate) fn is_excused(&self, link: Subject) -> bool {
         self.failed_self_test.iter().any(|(gpu, _)| link.touches(*gpu))

@@ -1,6 +1,7 @@
 //! From evidence to findings and a verdict. What is in doubt is untested, and never fails.
 
 pub mod criteria;
+mod errors;
 mod faults;
 mod network;
 mod speed;
@@ -9,14 +10,19 @@ mod wiring;
 use std::collections::{BTreeMap, BTreeSet};
 
 use criteria::{Criteria, Expected};
+pub(super) use errors::{findings_of, met_by_transfers};
 use topobind_node::idset::IdSet;
 use topobind_node::topology::GpuIndex;
 use topobind_node::verdict::{Verdict, one_line};
 
 use super::evidence::{Evidence, TRIES};
 use super::probe::{Sample, Stop};
-use super::report::{Finding, Kind, TEXT_LIMIT};
+use super::reading::{Fault, NVML_ECC, Severity};
+use super::report::{Finding, Kind, Origin, TEXT_LIMIT};
 use super::subject::{Route, Subject};
+
+/// So many checks in a row that could not test a GPU are a finding.
+const UNTESTED_IN_A_ROW: u32 = 3;
 
 /// A link's state in its worse direction.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,25 +76,31 @@ impl Judgement {
         judge.leftovers();
         judge.hangs();
         judge.absences();
-        judge.corruption();
+        judge.lost_gpus();
         judge.errors();
+        judge.conditions();
+        judge.leftover_processes();
         judge.start_failure();
         judge.lost_links();
         judge.fewer_links_than_like_gpus();
+        judge.unlinked_gpus();
         judge.one_way_links();
         judge.lost_lanes();
         judge.speed();
         judge.network();
         judge.gaps();
+        judge.never_tested();
         judge.blind_spots();
         judge.result.notes.extend(evidence.notes.iter().cloned());
+        judge.result.findings.retain_mut(|finding| judge.criteria.follow_site(finding));
         judge.result.sort();
         judge.result
     }
 
     /// Puts the gravest finding first.
     pub fn sort(&mut self) {
-        self.findings.sort_by_key(|x| (std::cmp::Reverse(x.verdict), x.kind, x.subject));
+        self.findings
+            .sort_by_key(|x| (std::cmp::Reverse((x.verdict, x.is_damage)), x.kind, x.subject));
     }
 
     pub fn verdict(&self) -> Verdict {
@@ -110,7 +122,7 @@ impl Judgement {
         };
         let text = match causes[..] {
             [] if evidence.trials.is_empty() => {
-                format!("no new error on GPU {}", list(evidence.before.gpus.keys()))
+                format!("no error on GPU {}", list(evidence.before.gpus.keys()))
             }
             [] => format!(
                 "{} transfers verified on GPU {}",
@@ -129,6 +141,15 @@ pub(super) fn list<'a>(gpus: impl IntoIterator<Item = &'a GpuIndex>) -> IdSet {
     gpus.into_iter().map(|gpu| gpu.0 as u32).collect()
 }
 
+impl Criteria<'_> {
+    /// Gives a finding the site's verdict, and tells whether it still is one.
+    pub(crate) fn follow_site(&self, finding: &mut Finding) -> bool {
+        finding.verdict =
+            self.policy.verdict(finding.kind, &finding.code).unwrap_or(finding.verdict);
+        finding.verdict != Verdict::Pass
+    }
+}
+
 impl Judge<'_> {
     fn name(&self, subject: Subject) -> String {
         subject.name(|gpu| self.criteria.topology.gpu(gpu).pci)
@@ -140,6 +161,43 @@ impl Judge<'_> {
         let place = self.result.findings.len();
         self.result.findings.push(finding);
         &mut self.result.findings[place]
+    }
+
+    /// Adds a finding that any look at its part would make.
+    fn find_fault(&mut self, subject: Subject, fault: &Fault) -> &mut Finding {
+        let finding = self.find(fault.kind, subject, fault.severity >= Severity::Fail, &fault.text);
+        (finding.origin, finding.is_damage) = (Origin::Reading, fault.severity == Severity::Damage);
+        finding.code.clone_from(&fault.code);
+        finding
+    }
+
+    /// A GPU that no check gets to test may as well be broken.
+    fn never_tested(&mut self) {
+        let Some(cause) = self.result.untested.first().cloned() else { return };
+        for (gpu, before) in &self.evidence.untested_before {
+            let has_failed = self
+                .result
+                .findings
+                .iter()
+                .any(|it| it.verdict == Verdict::Fail && it.subject.touches(*gpu));
+            if before + 1 >= UNTESTED_IN_A_ROW
+                && !has_failed
+                && !self.evidence.has_tested(*gpu, &self.result.left)
+            {
+                let own = self
+                    .evidence
+                    .skipped
+                    .iter()
+                    .find(|(other, _)| other == gpu)
+                    .map(|(_, cause)| cause);
+                let what = format!(
+                    "was untested in the last {} checks: {}",
+                    before + 1,
+                    own.unwrap_or(&cause)
+                );
+                self.find(Kind::Untested, Subject::Gpu(*gpu), false, &what);
+            }
+        }
     }
 
     fn leftovers(&mut self) {
@@ -159,6 +217,14 @@ impl Judge<'_> {
     fn blind_spots(&mut self) {
         let Evidence { before, without_peer_access, .. } = self.evidence;
         let mut unread = before.unread.clone();
+        for (what, prefixes) in [("memory", &["RAS", NVML_ECC][..]), ("PCIe", &["AER"])] {
+            let is_one = |name: &String| prefixes.iter().any(|prefix| name.starts_with(prefix));
+            let lacking = before.gpus.iter().filter(|(_, it)| !it.uncorrectable.keys().any(is_one));
+            let gpus = list(lacking.map(|(gpu, _)| gpu));
+            if !gpus.is_empty() && !before.taken.end.is_zero() {
+                unread.push(format!("{what} errors of GPU {gpus}, for want of counters"));
+            }
+        }
         if !without_peer_access.is_empty() {
             let count = without_peer_access.len();
             unread.push(format!(
@@ -185,6 +251,7 @@ impl Judge<'_> {
                 causes.entry(cause).or_default().extend(trial.route.link().gpus());
             }
         }
+        self.result.untested.extend(self.evidence.unread.iter().cloned());
         for (cause, gpus) in causes {
             let who = match gpus.first() {
                 Some(gpu) if gpus.len() == 1 => self.name(Subject::Gpu(*gpu)),

@@ -1,5 +1,6 @@
 //! Verdicts for monitoring: syslog, and a text file for Prometheus's node exporter.
 
+use std::collections::HashSet;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 
@@ -7,7 +8,7 @@ use syslog::{Facility, Formatter3164, Logger, LoggerBackend};
 use topobind_node::verdict::SYSLOG_VARIABLE;
 use topobind_node::verdict::Verdict;
 
-use super::records::results::{GpuResult, Results};
+use super::records::results::{GpuResult, Recorded, Results};
 use super::report::{Report, TransferEntry};
 
 /// Logs the verdict, and each finding beyond the one in its reason. No syslog is no error.
@@ -45,13 +46,15 @@ fn connect(path: &Path) -> Option<UnixDatagram> {
     Some(socket)
 }
 
-/// The last check and each GPU's last result, in Prometheus's text format.
-pub fn prometheus(report: &Report, results: &Results) -> String {
+/// The node's state and the last check's figures, in Prometheus's text format. `is_drained` says that
+/// a drain of topobind's stands.
+pub fn prometheus(report: &Report, results: &Results, is_drained: bool) -> String {
     let mut text = String::new();
     let simulated = report.summary.simulated;
     let mut series = |name: &str, help: &str, mut samples: Vec<(String, f64)>| {
         // The collector drops a whole file for one repeated sample.
-        samples.dedup();
+        let mut seen = HashSet::new();
+        samples.retain(|(labels, _)| seen.insert(labels.clone()));
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         text.push_str(&format!("# HELP topobind_{name} {help}\n# TYPE topobind_{name} {kind}\n"));
         for (labels, value) in samples {
@@ -60,11 +63,18 @@ pub fn prometheus(report: &Report, results: &Results) -> String {
             ));
         }
     };
-    let verdicts =
-        [Verdict::Pass, Verdict::Warn, Verdict::Untested, Verdict::Fail].map(|verdict| {
-            (format!("verdict=\"{verdict}\","), f64::from(verdict == report.summary.verdict))
-        });
-    series("check_verdict", "1 for the verdict of the last check.", verdicts.into());
+    let state = if is_drained {
+        Verdict::Fail
+    } else {
+        results.verdict().unwrap_or(report.summary.verdict)
+    };
+    let verdicts = [Verdict::Pass, Verdict::Warn, Verdict::Untested, Verdict::Fail]
+        .map(|verdict| (format!("verdict=\"{verdict}\","), f64::from(verdict == state)));
+    series(
+        "check_verdict",
+        "1 for the node's verdict, as topobind status shows it.",
+        verdicts.into(),
+    );
     let plain = |value| vec![(String::new(), value)];
     series("check_timestamp_seconds", "When the last check ended.", plain(report.time as f64));
     series("check_duration_seconds", "How long the last check took.", plain(report.seconds));
@@ -87,11 +97,10 @@ pub fn prometheus(report: &Report, results: &Results) -> String {
     let counts = results.gpus.iter().map(|it| (gpu(it), it.untested_checks as f64));
     series("gpu_untested_checks_total", "The checks that could not test a GPU.", counts.collect());
 
-    let findings = report.findings.iter().map(|finding| {
-        let (kind, part) = (finding.kind, finding.subject.name(|_| None));
-        (format!("kind=\"{kind}\",part=\"{part}\",verdict=\"{}\",", finding.verdict), 1.0)
+    let findings = results.findings.iter().map(|Recorded { kind, part, found, .. }| {
+        (format!("kind=\"{kind}\",part=\"{part}\",verdict=\"{}\",", found.verdict), 1.0)
     });
-    series("finding", "1 for each finding of the last check.", findings.collect());
+    series("finding", "1 for each finding that stands.", findings.collect());
 
     let rates = |expected: bool| {
         let sample = |x: &TransferEntry| {

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use topobind_node::topology::vendor::Impact;
 use topobind_node::topology::{GpuIndex, PciAddress, pcie};
+use topobind_node::verdict::Kind;
 
 use super::subject::PortId;
 
@@ -37,6 +40,15 @@ impl PcieLink {
     }
 }
 
+impl std::str::FromStr for PcieLink {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let (gts, lanes) = text.split_once(" GT/s x").ok_or(())?;
+        Self::new(gts.parse().map_err(drop)?, lanes.parse().map_err(drop)?).ok_or(())
+    }
+}
+
 impl fmt::Display for PcieLink {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} GT/s x{}", self.gts, self.lanes)
@@ -46,24 +58,66 @@ impl fmt::Display for PcieLink {
 /// The name of NVML's count of memory errors, which starts at 0 when the driver is loaded.
 pub const NVML_ECC: &str = "ECC";
 
+/// The name of a port's count of the times that its link went down.
+pub const DOWNS: &str = "link_downed";
+
 /// Error counts by the counter's name.
 pub type Counts = BTreeMap<String, u64>;
 
-/// How much an error counts.
+/// How much a fault counts unless the site says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
-    Note,
+    Harmless,
     Warn,
     Fail,
+    /// Wrong data, an uncorrectable error, or a GPU off the bus.
+    Damage,
 }
 
-/// Something that happened to a GPU, or a state that it is in.
+impl From<Impact> for Severity {
+    fn from(impact: Impact) -> Self {
+        match impact {
+            Impact::Harmless => Self::Harmless,
+            Impact::Recoverable => Self::Warn,
+            Impact::Fatal => Self::Fail,
+            Impact::Damaging => Self::Damage,
+        }
+    }
+}
+
+/// Something that happened to a part, or a state that it is in.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Event {
+pub struct Fault {
+    pub kind: Kind,
+    /// Its finer name, or nothing.
+    pub code: String,
     pub severity: Severity,
-    /// It follows the GPU's name.
+    /// It follows the part's name.
     pub text: String,
+}
+
+impl Fault {
+    pub fn new(kind: Kind, code: &str, severity: Severity, text: impl Into<String>) -> Self {
+        Self { kind, code: code.to_owned(), severity, text: text.into() }
+    }
+}
+
+/// A line of the kernel's log.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Logged {
+    pub sequence: u64,
+    /// `None` for the whole node.
+    pub gpu: Option<PciAddress>,
+    pub fault: Fault,
+}
+
+/// A process that has a GPU open.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holder {
+    pub pid: u32,
+    pub name: String,
+    pub job: u32,
 }
 
 /// One GPU at one moment. What could not be read is absent, never zero.
@@ -71,20 +125,24 @@ pub struct Event {
 pub struct Reading {
     pub uncorrectable: Counts,
     pub corrected: Counts,
-    /// From the kernel's log: the latest event of each kind, with its sequence number.
-    pub logged: Option<Vec<(u64, Event)>>,
+    /// NVML's count of uncorrectable memory errors since the GPU was made.
+    pub lifetime_ecc: Option<u64>,
     /// States that last until a reset or a repair.
-    pub conditions: Vec<Event>,
+    pub conditions: Vec<Fault>,
     /// The error by which the driver says that it has lost the GPU.
     pub lost: Option<String>,
+    /// The best that both ends of each PCIe link above it support.
+    pub pcie_capacity: Option<PcieLink>,
     /// How many of its NVLinks are up.
     pub nvlinks: Option<u32>,
     /// How many of them lead straight to each other GPU.
     pub nvlinks_to: Option<Vec<(PciAddress, u32)>>,
-    /// Why it is not part of the NVSwitch fabric.
-    pub fabric: Option<String>,
+    /// Whether the fabric manager has yet to register it.
+    pub awaits_fabric: bool,
     /// Whether another process works on it.
     pub in_use: bool,
+    /// The processes of Slurm's jobs that have it open.
+    pub holders: Vec<Holder>,
     /// Whether it takes one process at a time.
     pub exclusive: bool,
 }
@@ -99,30 +157,77 @@ pub struct PortReading {
     pub mbits: Option<u32>,
     /// Ports are alike if this is equal.
     pub class: String,
-    /// How often its link has gone down.
-    pub downs: Option<u64>,
+    pub is_infiniband: bool,
+    /// Its counts of errors, and under [`DOWNS`] how often its link has gone down.
+    pub errors: Counts,
+    /// Its adapter's PCIe link, and the best that both ends support.
+    pub pcie: Option<(PcieLink, PcieLink)>,
+}
+
+/// What the PCI tree says of the node, whatever the drivers do.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Board {
+    /// How many GPUs are on the bus.
+    pub gpus: usize,
+    /// Those that no driver has taken.
+    pub driverless: Vec<PciAddress>,
+    pub has_nvswitches: bool,
+    /// Whether the site has switched NVLink off in the driver.
+    pub nvlink_is_off: bool,
 }
 
 /// The node at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Readings {
     pub boot: String,
-    /// When the reading began, by a clock that all processes of this boot share.
-    pub taken: Duration,
-    /// Whether the node booted so lately that its daemons and ports may not be up yet.
-    pub starting: bool,
+    /// When the reading began and ended, by a clock that all processes of this boot share.
+    pub taken: Range<Duration>,
+    /// The seconds since the boot.
+    pub uptime: Option<f64>,
+    /// The latest line of each kind in the kernel's log, in their order.
+    pub logged: Vec<Logged>,
     pub gpus: BTreeMap<GpuIndex, Reading>,
+    /// `None` if it could not be read.
+    pub board: Option<Board>,
     pub ports: Vec<PortReading>,
     /// The ports that reach no other node. An older baseline may have them.
     pub management_ports: Vec<PortId>,
-    /// Whether there may be more ports, whose state could not be read.
-    pub lacks_ports: bool,
+    /// Whether there is no other port, whose state could not be read.
+    pub has_all_ports: bool,
     /// What could not be looked at.
     pub unread: Vec<String>,
 }
 
+impl Readings {
+    /// Whether the node booted so lately that the fabric manager and the subnet manager may still be
+    /// at work.
+    pub fn is_starting(&self) -> bool {
+        self.uptime.is_some_and(|seconds| seconds < 600.0)
+    }
+
+    /// Adds what a later source has read.
+    pub fn add(&mut self, more: Self) {
+        self.taken.end = more.taken.end;
+        self.logged.extend(more.logged);
+        self.board = self.board.take().or(more.board);
+        self.ports.extend(more.ports);
+        self.management_ports.extend(more.management_ports);
+        self.has_all_ports |= more.has_all_ports;
+        self.unread.extend(more.unread);
+        for (gpu, mut more) in more.gpus {
+            let known = self.gpus.remove(&gpu).unwrap_or_default();
+            more.uncorrectable.extend(known.uncorrectable);
+            more.corrected.extend(known.corrected);
+            more.holders.extend(known.holders);
+            more.in_use |= known.in_use;
+            more.pcie_capacity = known.pcie_capacity.or(more.pcie_capacity);
+            self.gpus.insert(gpu, more);
+        }
+    }
+}
+
 /// Where a single reading comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Source {
     /// The files of a GPU and of the bridges above it.
@@ -130,7 +235,7 @@ pub enum Source {
     /// The kernel's log.
     Log,
     Nvml,
-    /// The files of a network adapter.
+    /// The files of the network adapters, and the PCI tree.
     Adapter,
 }
 
@@ -163,12 +268,4 @@ impl Reading {
     pub fn corrected(&mut self, name: impl Into<String>, count: Option<u64>) {
         self.corrected.extend(count.map(|count| (name.into(), count)));
     }
-}
-
-/// The counters that were read both times and rose, each with its rise.
-pub fn rises<'a>(before: &Counts, after: &'a Counts) -> Vec<(&'a str, u64)> {
-    let rise = |(name, now): (&'a String, &u64)| {
-        Some((name.as_str(), now.checked_sub(*before.get(name)?).filter(|rise| *rise > 0)?))
-    };
-    after.iter().filter_map(rise).collect()
 }

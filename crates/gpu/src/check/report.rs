@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use topobind_node::topology::{GpuIndex, PciAddress};
+pub use topobind_node::verdict::Kind;
 use topobind_node::verdict::{Summary, Verdict, one_line};
 
 use super::subject::Subject;
@@ -23,6 +24,8 @@ pub struct Report {
     /// Those that were to be tested.
     #[serde(skip)]
     pub gpus: Vec<GpuEntry>,
+    #[serde(skip)]
+    pub ports: Vec<PortEntry>,
     #[serde(skip)]
     pub transfers: Vec<TransferEntry>,
     #[serde(skip)]
@@ -46,9 +49,9 @@ pub struct GpuEntry {
     pub model: Option<String>,
     /// Its PCIe link under load, such as `16 GT/s x16`.
     pub pcie: Option<String>,
-    /// The nominal peak of that link in GB/s.
-    #[serde(skip)]
-    pub pcie_gbps: Option<f64>,
+    /// How many of its NVLinks are up.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nvlinks: Option<u32>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -72,28 +75,20 @@ pub struct TransferEntry {
     pub replay: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum Kind {
-    Hung,
-    Missing,
-    Corrupt,
-    /// Error counters rose, or the driver reported an error.
-    Errors,
-    /// The runtime cannot start.
-    Unusable,
-    /// Links or lanes are lost.
-    Link,
-    Slow,
-    /// A network port is down, slow or flapping.
-    Network,
+/// A network port that is up.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PortEntry {
+    pub name: String,
+    pub mbits: Option<u32>,
 }
 
 /// One thing that is wrong.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
     pub kind: Kind,
+    /// Its finer name, such as `xid:63`.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub code: String,
     /// `gpus` and `part` in JSON.
     #[serde(flatten, serialize_with = "subject_fields")]
     pub subject: Subject,
@@ -106,6 +101,25 @@ pub struct Finding {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<u32>,
     pub text: String,
+    #[serde(skip)]
+    pub origin: Origin,
+    /// Whether it drains the node whatever the limit.
+    #[serde(skip)]
+    pub is_damage: bool,
+}
+
+/// How a finding is known, and so what ends it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    /// Each look at its part shows it anew.
+    Reading,
+    /// Only a test that moves data shows it.
+    Transfer,
+    /// It has this number in the node's record.
+    Event(u32),
+    /// The record has it, for as long as the count rises.
+    Rate,
 }
 
 fn subject_fields<S: serde::Serializer>(subject: &Subject, to: S) -> Result<S::Ok, S::Error> {
@@ -127,7 +141,18 @@ fn subject_fields<S: serde::Serializer>(subject: &Subject, to: S) -> Result<S::O
 impl Finding {
     pub fn new(kind: Kind, subject: Subject, fails: bool, text: &str) -> Self {
         let verdict = if fails { Verdict::Fail } else { Verdict::Warn };
-        Self { kind, subject, verdict, share: None, job: None, text: one_line(text, TEXT_LIMIT) }
+        let (code, text, origin) = (String::new(), one_line(text, TEXT_LIMIT), Origin::Transfer);
+        Self {
+            kind,
+            code,
+            subject,
+            verdict,
+            share: None,
+            job: None,
+            text,
+            origin,
+            is_damage: false,
+        }
     }
 
     pub(crate) fn with_share(self, share: f64) -> Self {
@@ -166,6 +191,7 @@ impl Report {
         let warnings: Vec<String> = self.warnings.iter().map(|x| one_line(x, TEXT_LIMIT)).collect();
         self.append("warnings", texts(&warnings), &mut json)?;
         self.append("gpus", &self.gpus, &mut json)?;
+        self.append("ports", &self.ports, &mut json)?;
         self.append("transfers", &self.transfers, &mut json)?;
         Ok(json + "}")
     }

@@ -12,28 +12,30 @@ pub mod tester;
 mod transfers;
 pub mod worker;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-pub use check_run::{CheckRun, SaveError};
+pub use check_run::{CheckRun, Described, SaveError};
 pub use monitor::Monitor;
 use topobind_node::state;
 use topobind_node::sys::store::{Record, Store};
 use topobind_node::topology::GpuIndex;
-use topobind_node::verdict::{Summary, Verdict, one_line};
+use topobind_node::verdict::{Policy, Summary, Verdict, one_line};
 
 use self::scope::Trigger;
 use self::worker::Launcher;
 use super::evidence::Evidence;
 use super::judge::Judgement;
 use super::records::unfinished::{StuckWorker, StuckWorkers};
-use super::report::{Kind, Report, TEXT_LIMIT, rounded};
+use super::report::{Finding, Origin, Report, TEXT_LIMIT, rounded};
 use crate::sweep::{BackendKind, Setup};
 
 /// The end of the deadline that is kept for reading the counters once more.
 const LAST_READING: Duration = Duration::from_millis(500);
 /// More would make the report's first line longer than `srun` keeps whole.
 const MOST_FAILED_PARTS: usize = 8;
+const MOST_EVENTS: usize = 48;
 
 /// What a check does about the baseline.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,6 +68,13 @@ pub struct Check {
     pub baseline: BaselineUse,
     /// A share of the expected rate.
     pub floor: Option<f64>,
+    /// What `compare --save-baseline` has written, for a node without a baseline of its own.
+    pub fleet_baseline: Option<PathBuf>,
+    pub policy: Policy,
+    /// The numbers of the errors that an administrator has accepted by resuming the node.
+    pub accepted: BTreeSet<u32>,
+    /// Whether to accept all that stand, and move no data.
+    pub clear: bool,
     pub start: Instant,
     pub deadline: Duration,
     pub launcher: Launcher,
@@ -74,6 +83,10 @@ pub struct Check {
 impl Check {
     pub fn simulated(&self) -> bool {
         self.setup.kind == BackendKind::Sim
+    }
+
+    fn moves_data(&self) -> bool {
+        self.trigger.moves_data() && !self.clear
     }
 
     fn end(&self) -> Instant {
@@ -143,22 +156,17 @@ impl Check {
         self.update(|stuck: &mut StuckWorkers| stuck.workers.push(worker));
     }
 
-    /// The report of a check that could not begin.
-    pub fn untested(&self, cause: String) -> Report {
-        self.report(
-            &Judgement { untested: vec![cause], ..Judgement::default() },
-            &Evidence::default(),
-        )
-    }
-
     /// A report without its GPUs and transfers.
     fn report(&self, judgement: &Judgement, evidence: &Evidence) -> Report {
         let lines =
             |texts: &[String]| texts.iter().map(|text| one_line(text, TEXT_LIMIT)).collect();
         let failures = || judgement.findings.iter().filter(|it| it.verdict == Verdict::Fail);
-        let failed_parts = failures().take(MOST_FAILED_PARTS).map(|it| it.subject.name(|_| None));
-        // The simulator makes up no error counts, so those are real in any case.
-        let is_damage = |kind| kind == Kind::Errors || kind == Kind::Corrupt && !self.simulated();
+        let mut failed_parts = Vec::from_iter(failures().map(|it| it.subject.name(|_| None)));
+        failed_parts.dedup();
+        failed_parts.truncate(MOST_FAILED_PARTS);
+        let event = |finding: &Finding| {
+            if let Origin::Event(number) = finding.origin { Some(number) } else { None }
+        };
         Report {
             summary: Summary {
                 version: Summary::VERSION,
@@ -166,14 +174,16 @@ impl Check {
                 verdict: judgement.verdict(),
                 simulated: self.simulated(),
                 reason: judgement.reason(evidence, self.simulated()),
-                failed_parts: failed_parts.collect(),
-                damage: failures().any(|finding| is_damage(finding.kind)),
+                failed_parts,
+                damage: failures().any(|finding| finding.is_damage),
+                events: failures().filter_map(event).take(MOST_EVENTS).collect(),
             },
             time: state::now().as_secs(),
             seconds: rounded(self.start.elapsed().as_secs_f64()),
             backend: None,
             node_gpus: 0,
             gpus: Vec::new(),
+            ports: Vec::new(),
             transfers: Vec::new(),
             findings: judgement.findings.clone(),
             untested: lines(&judgement.untested),

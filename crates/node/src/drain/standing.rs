@@ -1,8 +1,9 @@
 //! Why a node is drained, and whether a pass ends that.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use super::{Change, Drain, Drains, HELD_OTHERWISE, PREFIX, lock, this_boot};
+use super::{Change, Drain, Drains, HELD_OTHERWISE, PREFIX, lock, record, this_boot};
 use crate::slurm::controller::{Controller, ControllerError, NodeStatus};
 use crate::state;
 use crate::sys::store::Store;
@@ -47,6 +48,41 @@ impl Standing {
     }
 }
 
+/// By this time a request to drain has been obeyed or lost.
+const SETTLED: Duration = Duration::from_secs(60);
+
+/// What has become of topobind's last drain of a node.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Fate {
+    Stands,
+    /// An administrator has resumed the node, and so accepted the errors with these numbers.
+    Resumed(BTreeSet<u32>),
+}
+
+/// `None` if topobind has not drained the node, or Slurm cannot tell. `status` asks the controller.
+pub fn fate(
+    store: &Store,
+    node: &str,
+    status: impl FnOnce() -> Option<NodeStatus>,
+) -> Option<Fate> {
+    let ours = store.load::<Drains>()?.nodes.remove(node)?;
+    let status = status()?;
+    if status.is("DRAIN") || HELD_OTHERWISE.iter().any(|state| status.is(state)) {
+        return (status.reason == Some(ours.reason)).then_some(Fate::Stands);
+    }
+    let is_settled =
+        ours.events.is_some() || ours.time + SETTLED.as_secs_f64() < state::now().as_secs_f64();
+    let events = ours.events.filter(|events| events.boot == this_boot()).unwrap_or_default();
+    is_settled.then_some(Fate::Resumed(events.numbers))
+}
+
+/// Forgets a drain that was found resumed at the time `found`, once its errors have been accepted.
+pub fn forget(store: &Store, node: &str, found: Duration) {
+    record(store, |drains| {
+        drains.nodes.retain(|name, drain| name != node || drain.time > found.as_secs_f64())
+    });
+}
+
 /// Resumes the node after all of it passed a check that began at `began`, since 1970. `None` if
 /// it is not drained.
 pub fn resume(
@@ -56,7 +92,7 @@ pub fn resume(
     began: Duration,
     until: Instant,
 ) -> Result<Option<Change>, ControllerError> {
-    let turn = lock(store, until);
+    let turn = lock(store, controller.node(), until);
     let Some(standing) = Standing::of(&controller.status(until)?, store, controller.node()) else {
         return Ok(None);
     };

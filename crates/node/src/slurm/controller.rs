@@ -4,8 +4,8 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::scontrol::Scontrol;
 pub use super::scontrol::{ControllerError, own_bin_dir};
+use super::scontrol::{Scontrol, field};
 use super::{hostlist, resources};
 use crate::idset::IdSet;
 use crate::syntax::quoted;
@@ -67,6 +67,22 @@ impl Controller {
         let text = self.scontrol.ask(&["--details", "show", "job", &job.to_string()], until)?;
         let unclear = || ControllerError("scontrol does not show them beyond doubt".to_owned());
         gpus_of_job(&text, &self.node, known).ok_or_else(unclear)
+    }
+
+    /// The same of every node of the cluster, by name.
+    pub fn all_nodes(&self, until: Instant) -> Result<Vec<(String, NodeStatus)>, ControllerError> {
+        let text = self.scontrol.ask(&["--all", "show", "nodes"], until)?;
+        let node =
+            |text: &str| Some((field(text, "NodeName")?.to_owned(), NodeStatus::parse(text)?));
+        let nodes: Vec<_> = text.split("\n\n").filter_map(node).collect();
+        let is_whole = nodes.iter().any(|(name, _)| *name == self.node) && text.ends_with("\n\n");
+        is_whole.then_some(nodes).ok_or(ControllerError("scontrol does not show all nodes".into()))
+    }
+
+    /// Adds to a job's `AdminComment`, which its user can read and not change.
+    pub fn comment(&self, job: u32, text: &str, until: Instant) -> Result<(), ControllerError> {
+        let (job, comment) = (format!("JobId={job}"), format!("AdminComment+={text}"));
+        self.scontrol.ask(&["update", &job, &comment], until).map(drop)
     }
 
     pub fn update(&self, settings: &[&str], until: Instant) -> Result<(), ControllerError> {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use crate::sys::child::{self, Outcome};
 
 /// Why the controller gave no answer.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct ControllerError(pub(super) String);
 
@@ -36,6 +36,18 @@ impl Scontrol {
             program: files.find(|file| file.is_file()).ok_or_else(missing)?,
             variables: Vec::from_iter(slurm_conf.map(|path| ("SLURM_CONF", path.into()))),
         })
+    }
+
+    /// The same with this process's `PATH`.
+    pub fn on_path(slurm_conf: Option<&Path>) -> Result<Self, ControllerError> {
+        Self::find(slurm_conf, &std::env::var_os("PATH").unwrap_or_default())
+    }
+
+    /// The numbers of Slurm's version, such as 23, 2 and 7.
+    pub fn version(&self, until: Instant) -> Result<Vec<u32>, ControllerError> {
+        let text = self.ask(&["--version"], until)?;
+        let numbers = text.split_whitespace().last().unwrap_or_default().split(['.', '-']);
+        Ok(numbers.map_while(|number| number.parse().ok()).collect())
     }
 
     /// The one that belongs to the running client of Slurm, and reaches the same controller.

@@ -139,7 +139,7 @@ pub struct Link {
 }
 
 /// A node.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Topology {
     pub(super) numa: Vec<NumaNode>,
     pub(super) cores: Vec<IdSet>,

@@ -15,6 +15,8 @@ use super::{LinkKind, PciAddress};
 pub(super) use amd::{LINKS_IN_CARD, MI250X, MI300X, is_half_card};
 pub(super) use nvidia::{H100, V100};
 
+pub use nvidia::recovery_action;
+
 /// ROCr's list of visible GPUs.
 pub const ROCR: &str = "ROCR_VISIBLE_DEVICES";
 /// HIP's list of visible GPUs.
@@ -110,10 +112,17 @@ pub struct Product {
     pub arch: &'static str,
     /// The rate to the host in GB/s where that link is not PCIe, whatever the PCI device says.
     pub host_gbps: Option<f64>,
+    /// Whether the host's data goes over its PCIe link.
+    pub uses_pcie: bool,
+}
+
+/// A GPU that has a link of its own to the processor.
+const fn coherent(product: Product) -> Product {
+    Product { uses_pcie: false, ..product }
 }
 
 const fn product(ids: &'static [u32], name: &'static str, arch: &'static str) -> Product {
-    Product { ids, name, arch, host_gbps: None }
+    Product { ids, name, arch, host_gbps: None, uses_pcie: true }
 }
 
 /// The kernel's driver.
@@ -128,7 +137,7 @@ pub struct Driver {
     /// A file that exists whenever the driver is loaded. A driver without one makes its device
     /// files on first use.
     pub control_device: Option<&'static str>,
-    /// The error that one of its messages in the kernel's log reports, if that error counts.
+    /// The error that one of its messages in the kernel's log reports.
     pub logged_error: fn(&str) -> Option<LoggedError>,
 }
 
@@ -138,22 +147,29 @@ impl Driver {
     }
 }
 
-/// An error of a GPU in the kernel's log.
+/// An error in the kernel's log.
 #[derive(Debug, PartialEq, Eq)]
 pub struct LoggedError {
-    pub gpu: PciAddress,
+    /// `None` for an error of a switch, or one that names no GPU.
+    pub gpu: Option<PciAddress>,
+    /// What a site calls it in `fail=`, such as `xid:63`.
+    pub code: String,
     pub impact: Impact,
-    /// It follows the GPU's name.
+    /// It follows the name of the GPU, or of the node.
     pub text: String,
 }
 
 /// What an error leaves of a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Impact {
+    /// It is a program's own fault, or says that all is well again.
+    Harmless,
     /// The GPU recovers from it, or a program can cause it.
     Recoverable,
     /// The GPU needs a reset, or the node a restart.
     Fatal,
+    /// Beyond that, its data may be wrong or it has left the bus.
+    Damaging,
 }
 
 /// The library through which programs use the GPUs.

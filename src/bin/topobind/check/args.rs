@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use topobind_gpu::sweep::links::Links;
 use topobind_gpu::sweep::{BackendKind, Fault, Setup};
+use topobind_node::drain::Limit;
 use topobind_node::idset::IdSet;
 use topobind_node::topology::{GpuIndex, Link, LinkKind, Topology};
+use topobind_node::verdict::{DEFAULT_FLOOR, Policy};
 
 use crate::failure::Failure;
 use crate::node::NodeArgs;
@@ -19,8 +21,7 @@ const FAULT_FILE_LIMIT: usize = 64 << 10;
 pub struct Args {
     #[command(flatten)]
     pub node: NodeArgs,
-    /// Take the state directory, topology, floor, deadline, back end, faults and Prometheus file from
-    /// the plugin's line in plugstack.conf, unless they are given here
+    /// Take the check's settings from the plugin's line in plugstack.conf, unless they are given here
     #[arg(long)]
     pub site: bool,
     /// Test only these GPUs, by node-wide index [default: all that this process can use]
@@ -29,10 +30,27 @@ pub struct Args {
     /// End after this many seconds; what is left is untested and goes first next time [default: 12]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     pub deadline: Option<Duration>,
-    /// Fail a link below this share of its expected rate [default: speed only warns]
-    #[arg(long, value_name = "PERCENT", value_parser = percent)]
-    pub floor: Option<f64>,
-    /// The directory of the baseline and the weak links [default: /var/lib/topobind]
+    /// Fail a link below this share of its expected rate; with `off`, slowness only warns [default: 50]
+    #[arg(long, value_name = "PERCENT", value_parser = floor)]
+    floor: Option<Floor>,
+    /// What sound nodes do, from `compare --save-baseline`. The node's own baseline goes first
+    #[arg(long, value_name = "FILE")]
+    pub baseline: Option<PathBuf>,
+    /// Findings that are to fail, by kind or by a code such as xid:63, with commas
+    #[arg(long, value_name = "LIST")]
+    fail: Vec<String>,
+    /// Findings that are only to warn
+    #[arg(long, value_name = "LIST")]
+    warn: Vec<String>,
+    /// Findings that are not to count
+    #[arg(long, value_name = "LIST")]
+    ignore: Vec<String>,
+    #[arg(skip)]
+    site_policy: Policy,
+    /// Accept the errors that stand, on all of the node or on --gpus, and move no data
+    #[arg(long, conflicts_with_all = ["drain", "save_baseline", "gres", "as_prolog"])]
+    pub clear: bool,
+    /// The directory of the node's record and baseline [default: /var/lib/topobind]
     #[arg(long, value_name = "DIR")]
     pub state: Option<PathBuf>,
     /// If the node passes, record its rates as those to expect from now on
@@ -42,9 +60,20 @@ pub struct Args {
     #[arg(long, requires = "save_baseline")]
     pub force: bool,
     /// Test the GPUs that no job holds, drain the node if they fail, and resume it if topobind
-    /// drained it and all of it passes
-    #[arg(long)]
-    pub drain: bool,
+    /// drained it and all of it passes. With =off, the node is never drained
+    #[arg(long, value_name = "on|off", num_args = 0..=1, require_equals = true, default_missing_value = "on")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    pub drain: Option<bool>,
+    /// For a script in Slurm's Prolog=: drain as the plugin's prolog does, and exit 1 only if the job
+    /// must not run here
+    #[arg(long, conflicts_with_all = ["save_baseline", "gres"])]
+    pub as_prolog: bool,
+    /// Drain no more nodes while topobind has drained so many, but for damage [default: 10%]
+    #[arg(long, value_name = "N|P%")]
+    pub max_drained: Option<Limit>,
+    /// Whether the site has said drain=off.
+    #[arg(skip)]
+    site_forbids_drain: bool,
     /// Leave it to an administrator to resume the node
     #[arg(long, requires = "drain")]
     pub no_resume: bool,
@@ -89,9 +118,6 @@ pub struct Args {
     /// From the epilog: move no data
     #[arg(long, hide = true, requires = "gres", conflicts_with = "save_baseline")]
     pub epilog: bool,
-    /// From the epilog: have the next check report the same errors, if they fail the node
-    #[arg(long, hide = true, requires = "epilog")]
-    pub leave_errors: bool,
     /// The size of each transfer, for stand-in runtimes. A baseline holds for one size only
     #[arg(long, hide = true, value_parser = clap::value_parser!(u16).range(1..))]
     pub kibibytes: Option<u16>,
@@ -108,6 +134,17 @@ fn number(text: &str, unit: char, most: f64) -> Result<f64, String> {
 
 pub fn percent(text: &str) -> Result<f64, String> {
     number(text, '%', 100.0)
+}
+
+#[derive(Clone, Copy)]
+struct Floor(Option<f64>);
+
+fn floor(text: &str) -> Result<Floor, String> {
+    if text.eq_ignore_ascii_case("off") {
+        Ok(Floor(None))
+    } else {
+        percent(text).map(Some).map(Floor)
+    }
 }
 
 pub fn seconds(text: &str) -> Result<Duration, String> {
@@ -134,8 +171,9 @@ impl Args {
     /// For `--site`: fills in what the user left out.
     pub fn follow_site(&mut self, node: &str) -> Result<(), Failure> {
         let (config, problems) = site::config()?;
+        self.site_forbids_drain = !config.drain || config.has_bad_word;
         match problems.first() {
-            Some(problem) if self.drain && config.has_bad_word => {
+            Some(problem) if self.drain.is_some() && config.has_bad_word => {
                 return Err(Failure::usage(problem));
             }
             _ => problems.iter().for_each(|problem| log::warn!("{problem}")),
@@ -147,10 +185,36 @@ impl Args {
         config.check_sources().map_err(Failure::usage)?;
         self.node.default_to(config.topology);
         self.state.get_or_insert(config.state);
-        self.floor = self.floor.or(config.floor);
+        self.floor.get_or_insert(Floor(config.floor));
+        self.baseline = self.baseline.take().or(config.baseline);
+        self.max_drained.get_or_insert(config.max_drained);
+        self.site_policy = config.policy;
         self.deadline = self.deadline.or(config.deadline);
         self.prometheus = self.prometheus.take().or(config.prometheus);
         Ok(())
+    }
+
+    /// In percent.
+    pub fn floor(&self) -> Option<f64> {
+        self.floor.map_or(Some(DEFAULT_FLOOR), |Floor(percent)| percent)
+    }
+
+    pub fn may_drain(&self) -> bool {
+        self.drain != Some(false) && !self.site_forbids_drain
+    }
+
+    pub fn policy(&self) -> Result<Policy, Failure> {
+        let mut policy = self.site_policy.clone();
+        for ((key, verdict), lists) in
+            Policy::KEYS.into_iter().zip([&self.fail, &self.warn, &self.ignore])
+        {
+            let add = |list: &String| policy.add(verdict, list);
+            lists
+                .iter()
+                .try_for_each(add)
+                .map_err(|fault| Failure::usage(format!("--{key}: {fault}")))?;
+        }
+        Ok(policy)
     }
 
     pub fn setup(&self) -> Result<Setup, Failure> {

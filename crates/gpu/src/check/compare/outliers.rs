@@ -6,6 +6,7 @@ use serde::Serialize;
 use topobind_node::topology::{GpuIndex, PciAddress};
 use topobind_node::verdict::Verdict;
 
+use super::medians::usual_ports;
 use super::{Fleet, Hardware, Node};
 use crate::check::report::{Finding, Kind, rate, rounded};
 use crate::check::subject::{Subject, blame};
@@ -24,6 +25,10 @@ pub struct Comparison {
     pub odd: Vec<OddNode>,
     /// The nodes that share no measured transfer with another of their kind.
     pub uncompared: Vec<String>,
+    /// The nodes that were expected and sent no report.
+    pub silent: Vec<String>,
+    /// Those whose newest report is too old to count.
+    pub outdated: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -52,9 +57,9 @@ fn median_of_others(sorted: &[f32], own: f32) -> Option<f64> {
     Some((at((count - 1) / 2) + at(count / 2)) / 2.0)
 }
 
-/// A measured rate and that of the like nodes.
+/// A measured rate, that of the like nodes, and whether it is between GPUs that only PCIe joins.
 #[derive(Clone, Copy)]
-struct Rates(f64, f64);
+struct Rates(f64, f64, bool);
 
 impl Rates {
     fn share(self) -> f64 {
@@ -74,15 +79,24 @@ struct FleetStatistics<'a> {
     transfers: HashMap<Plan, Vec<u32>>,
     /// The most common number of GPUs of each model, by the hardware without that number.
     gpu_counts: HashMap<Hardware, usize>,
+    /// What is usual on each kind of hardware.
+    kinds: BTreeMap<usize, Usual>,
+}
+
+struct Usual {
+    nodes: usize,
+    /// How many GPUs most of the nodes have tested.
+    tested: usize,
+    ports: BTreeMap<u32, Option<u32>>,
 }
 
 impl Node {
     fn plan(&self) -> Plan {
-        (self.hardware, self.gpus.iter().map(|(index, _)| *index).collect())
+        (self.hardware, self.gpus.iter().map(|gpu| gpu.index).collect())
     }
 
     fn pci(&self, gpu: GpuIndex) -> Option<PciAddress> {
-        self.gpus[self.gpus.binary_search_by_key(&gpu, |(index, _)| *index).ok()?].1
+        self.gpus[self.gpus.binary_search_by_key(&gpu, |gpu| gpu.index).ok()?].pci
     }
 
     /// Whether its list of transfers says which links it has.
@@ -102,7 +116,12 @@ impl<'a> FleetStatistics<'a> {
             if node.lists_its_links() {
                 let (nodes, seen) = plans.entry(node.plan()).or_default();
                 *nodes += 1;
-                node.rates.iter().for_each(|(series, _)| *seen.entry(*series).or_default() += 1);
+                // Whether GPUs on PCIe have peer access is up to the board.
+                let wired = node
+                    .rates
+                    .iter()
+                    .filter(|(series, _)| !fleet.series.values[*series as usize].over_pcie);
+                wired.for_each(|(series, _)| *seen.entry(*series).or_default() += 1);
             }
         }
         rates.iter_mut().for_each(|rates| rates.sort_by(f32::total_cmp));
@@ -116,7 +135,26 @@ impl<'a> FleetStatistics<'a> {
         let gpu_counts = kinds.into_iter().filter_map(|(_, hardware)| {
             Some((Hardware { gpu_count: None, ..hardware.clone() }, hardware.gpu_count?))
         });
-        Self { fleet, rates, transfers: transfers.collect(), gpu_counts: gpu_counts.collect() }
+        let usual = |(hardware, nodes): (usize, Vec<&Node>)| {
+            let mut tested = Vec::from_iter(nodes.iter().map(|node| node.gpus.len()));
+            tested.sort_unstable();
+            (
+                hardware,
+                Usual {
+                    nodes: nodes.len(),
+                    tested: tested[(tested.len() - 1) / 2],
+                    ports: usual_ports(&nodes),
+                },
+            )
+        };
+        let kinds = Fleet::by_kind(fleet.nodes.iter()).into_iter().map(usual).collect();
+        Self {
+            fleet,
+            rates,
+            transfers: transfers.collect(),
+            gpu_counts: gpu_counts.collect(),
+            kinds,
+        }
     }
 
     fn link(&self, series: u32) -> Subject {
@@ -129,7 +167,10 @@ impl<'a> FleetStatistics<'a> {
         for (series, own) in node.rates.iter().filter_map(|(series, own)| Some((*series, (*own)?)))
         {
             let usual = median_of_others(&self.rates[series as usize], own);
-            if let Some(rates) = usual.filter(|usual| *usual > 0.0).map(|x| Rates(own.into(), x)) {
+            if let Some(rates) = usual
+                .filter(|usual| *usual > 0.0)
+                .map(|x| Rates(own.into(), x, self.fleet.series.values[series as usize].over_pcie))
+            {
                 let worst = links.entry(self.link(series)).or_insert(rates);
                 if rates.share() < worst.share() {
                     *worst = rates;
@@ -159,20 +200,48 @@ impl<'a> FleetStatistics<'a> {
         blame(&lost, &links.keys().copied().collect()).into_iter().map(finding).collect()
     }
 
-    /// A few GPUs short of the usual number. Half of it is taken for another kind of node.
+    /// Fewer GPUs than the usual number. Several nodes that are far short of it are of another kind.
     fn short_of_gpus(&self, node: &Node) -> Option<String> {
-        let hardware = &self.fleet.hardware.values[node.hardware];
+        let (hardware, kind) =
+            (&self.fleet.hardware.values[node.hardware], &self.kinds[&node.hardware]);
+        if (1..kind.tested).contains(&node.gpus.len()) {
+            return Some(format!(
+                "{} GPUs in its report, like nodes {}",
+                node.gpus.len(),
+                kind.tested
+            ));
+        }
         let usual = *self.gpu_counts.get(&Hardware { gpu_count: None, ..hardware.clone() })?;
-        let count =
-            hardware.gpu_count.filter(|count| (usual - usual / 4..usual).contains(count))?;
+        let least = if kind.nodes > 1 { usual - usual / 4 } else { 0 };
+        let count = hardware.gpu_count.filter(|count| (least..usual).contains(count))?;
         Some(format!("{count} GPUs, like nodes {usual}"))
     }
 
+    /// The ports that are up on most of its like, and down or slower on this node.
+    fn ports(&self, node: &Node, threshold: f64) -> Vec<Finding> {
+        let Some(own) = &node.ports else { return Vec::new() };
+        let finding = |(name, usual): (&u32, &Option<u32>)| {
+            let what = match own.iter().find(|(other, _)| other == name) {
+                None => "is not up, as it is on like nodes".to_owned(),
+                Some((_, mbits)) => {
+                    let (own, usual) = (f64::from((*mbits)?) / 1e3, f64::from((*usual)?) / 1e3);
+                    (own < threshold * usual).then(|| format!("{own} Gb/s, like nodes {usual}"))?
+                }
+            };
+            let text = format!("port {} {what}", self.fleet.port_names.values[*name as usize]);
+            Some(Finding::new(Kind::Network, Subject::Node, false, &text))
+        };
+        self.kinds[&node.hardware].ports.iter().filter_map(finding).collect()
+    }
+
     fn examine(&self, node: &Node, links: &BTreeMap<Subject, Rates>, threshold: f64) -> OddNode {
+        // Copies over PCIe share their paths, and so vary more.
+        let is_slow = |it: Rates| it.share() < if it.2 { threshold * threshold } else { threshold };
         let (slow, well): (BTreeSet<Subject>, _) =
-            links.keys().partition(|link| links[link].share() < threshold);
+            links.keys().partition(|link| is_slow(links[link]));
         let mut whole = self.short_of_gpus(node);
         let mut findings = self.lost(node, links);
+        findings.extend(self.ports(node, threshold));
         if well.is_empty() && slow.len() > 2 {
             let best = links.values().map(|rates| rates.share()).fold(0.0, f64::max);
             whole =
@@ -224,7 +293,15 @@ impl Fleet {
         odd.sort_by(|a, b| a.node.cmp(&b.node));
         uncompared.sort();
         let simulated = self.hardware.values.iter().any(|hardware| hardware.simulated);
-        Comparison { version: 1, simulated, reports: self.nodes.len(), odd, uncompared }
+        Comparison {
+            version: 1,
+            simulated,
+            reports: self.nodes.len(),
+            odd,
+            uncompared,
+            silent: Vec::new(),
+            outdated: Vec::new(),
+        }
     }
 }
 

@@ -1,17 +1,24 @@
-//! What a link is expected to do. No figure is built in: it is this node's past, or its other links.
+//! What a link is expected to do. No figure is built in: it is a baseline, or the node's other links.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use topobind_node::topology::visibility::{is_mig, package};
 use topobind_node::topology::{GpuIndex, LinkKind, Topology};
 
+use topobind_node::verdict::{DEFAULT_FLOOR, Policy};
+
 use crate::check::evidence::{Evidence, Trial};
+use crate::check::reading::PcieLink;
 use crate::check::records::baseline::ApplicableBaseline;
 use crate::check::records::unfinished::between_packages;
 use crate::check::subject::{Route, Subject};
 
 /// Below this share of its expected rate a link is slow.
 pub const SLOW: f64 = 0.75;
+/// A second run confirms the best one if it reaches this share of it.
+const CONFIRMS: f64 = 0.9;
+/// The speed of PCIe's first generation, to which a link falls back when all else fails.
+const SLOWEST_GTS: f64 = 2.5;
 
 /// What evidence is held against.
 #[derive(Clone, Debug)]
@@ -20,6 +27,13 @@ pub struct Criteria<'a> {
     pub baseline: ApplicableBaseline,
     /// The share of the expected rate below which a link fails. With none, speed only warns.
     pub floor: Option<f64>,
+    pub policy: Policy,
+    /// How many GPUs Slurm hands out here.
+    pub slurm_count: Option<usize>,
+    /// The jobs that run on the node, if that is known.
+    pub jobs: Option<Vec<u32>>,
+    /// Whether a cgroup or a container may keep GPUs out of the topology.
+    pub may_be_confined: bool,
     /// GPUs whose links others may be using, so that their speed says nothing.
     pub contended: BTreeSet<GpuIndex>,
     /// Whether no other job is on the node, to compete for the host's memory.
@@ -44,7 +58,7 @@ pub struct Expected {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Basis {
     Baseline,
-    /// The best of them. A fault can make a link too slow, but never too fast.
+    /// What they have shown twice. A fault can make a link too slow, but never too fast.
     LikeLinks,
     /// The link keeps up with its baseline, and not with like links. The baseline may have been
     /// saved while it was faulty.
@@ -64,12 +78,16 @@ struct Class<'a> {
 }
 
 impl<'a> Criteria<'a> {
-    /// For a whole idle node without a baseline or a floor.
+    /// For a whole idle node with the default settings and no baseline.
     pub fn new(topology: &'a Topology) -> Self {
         Self {
             topology,
             baseline: ApplicableBaseline::default(),
-            floor: None,
+            floor: Some(DEFAULT_FLOOR / 100.0),
+            policy: Policy::default(),
+            slurm_count: None,
+            jobs: None,
+            may_be_confined: false,
             contended: BTreeSet::new(),
             alone: true,
             other_jobs: false,
@@ -93,12 +111,8 @@ impl<'a> Criteria<'a> {
 
     /// Whether a link that keeps this share of what is expected fails, or only warns.
     pub fn fails(&self, link: Subject, share: f64, expected: Expected) -> bool {
-        let sure = match (link, expected.basis) {
-            (_, Basis::LikeLinksBesideBaseline) => false,
-            (Subject::HostLink(_), basis) => basis == Basis::Baseline && self.alone,
-            _ => true,
-        };
-        sure && self.is_below_floor(share)
+        let is_shared = matches!(link, Subject::HostLink(_)) && !self.alone;
+        !is_shared && expected.basis != Basis::LikeLinksBesideBaseline && self.is_below_floor(share)
     }
 
     fn class(&self, trial: &Trial) -> Class<'a> {
@@ -124,32 +138,41 @@ impl<'a> Criteria<'a> {
         if trial.trouble.is_some() || is_shared { None } else { trial.best() }
     }
 
-    /// The two fastest links of each class. A link counts with its slower direction, so that one
-    /// reading that is too high sets no standard.
-    fn fastest(&self, trials: &[Trial]) -> HashMap<Class<'a>, Vec<(Subject, f64)>> {
-        let mut classes: HashMap<Class<'a>, BTreeMap<Subject, f64>> = HashMap::new();
-        for trial in trials {
-            let Some(gbps) = self.rate(trial) else { continue };
-            let links = classes.entry(self.class(trial)).or_default();
-            let slower = links.entry(trial.route.link()).or_insert(gbps);
-            *slower = slower.min(gbps);
+    /// The runs of each class, the fastest first. One that is too high must set no standard.
+    fn fastest(&self, trials: &[Trial]) -> HashMap<Class<'a>, Vec<(Route, f64)>> {
+        let mut classes: HashMap<Class<'a>, Vec<(Route, f64)>> = HashMap::new();
+        for trial in trials.iter().filter(|trial| self.rate(trial).is_some()) {
+            classes
+                .entry(self.class(trial))
+                .or_default()
+                .extend(trial.runs().map(|gbps| (trial.route, gbps)));
         }
-        let best_two = |links: BTreeMap<Subject, f64>| {
-            let mut links = Vec::from_iter(links);
-            links.sort_by(|a, b| b.1.total_cmp(&a.1));
-            links.truncate(2);
-            links
-        };
-        classes.into_iter().map(|(class, links)| (class, best_two(links))).collect()
+        classes.values_mut().for_each(|runs| runs.sort_by(|a, b| b.1.total_cmp(&a.1)));
+        classes
     }
 
-    /// For each trial: its baseline, else the best of the other links like it, else nothing.
+    /// The routes whose one fast run would make another of their class slow, if it were true.
+    fn unconfirmed(&self, trials: &[Trial]) -> Vec<Route> {
+        let mut routes = Vec::new();
+        for (class, runs) in self.fastest(trials) {
+            let [(route, best), (_, second), ..] = runs[..] else { continue };
+            let mut rates =
+                trials.iter().filter(|it| self.class(it) == class).filter_map(|it| self.rate(it));
+            if second < CONFIRMS * best && rates.any(|gbps| self.is_slow(gbps / best)) {
+                routes.push(route);
+            }
+        }
+        routes
+    }
+
+    /// For each trial: its baseline, else the second best run of the others like it, else nothing.
     pub(crate) fn expectations(&self, trials: &[Trial]) -> Vec<Option<Expected>> {
         let fastest = self.fastest(trials);
         let expect = |trial: &Trial| {
             let own = self.rate(trial)?;
-            let mut others = fastest[&self.class(trial)].iter();
-            let like = others.find(|(link, _)| *link != trial.route.link()).map(|(_, gbps)| *gbps);
+            let others =
+                fastest[&self.class(trial)].iter().filter(|(route, _)| *route != trial.route);
+            let like = others.take(2).last().map(|(_, gbps)| *gbps);
             let route = between_packages(self.topology, trial.route);
             let Some(recorded) = self.baseline.rate(self.topology, route, trial.executor) else {
                 return Some(Expected { gbps: like?, basis: Basis::LikeLinks });
@@ -169,6 +192,12 @@ impl<'a> Criteria<'a> {
         trials.iter().map(expect).collect()
     }
 
+    fn uses_pcie(&self, gpu: GpuIndex) -> bool {
+        let gpu = self.topology.gpu(gpu);
+        let is_it = |name| gpu.model.as_ref().is_some_and(|model| model.starts_with(name));
+        !gpu.vendor.info().products.iter().any(|product| !product.uses_pcie && is_it(product.name))
+    }
+
     /// The GPUs whose PCIe link is narrow or slow under load, with the peak that is expected of it.
     pub(crate) fn downtrained(&self, evidence: &Evidence) -> BTreeMap<GpuIndex, Expected> {
         let kind = |gpu: &GpuIndex| {
@@ -182,7 +211,18 @@ impl<'a> Criteria<'a> {
             }
             let others =
                 evidence.pcie.iter().filter(|(other, _)| *other != gpu && kind(other) == kind(gpu));
-            let gbps = others.map(|(_, link)| link.gbps()).reduce(f64::max)?;
+            let like = others.map(|(_, link)| link.gbps()).reduce(f64::max);
+            let capacity = evidence.before.gpus.get(gpu).and_then(|reading| reading.pcie_capacity);
+            let gbps = match capacity.filter(|_| self.uses_pcie(*gpu)) {
+                // Firmware may hold all links to a lower speed than their ends support.
+                Some(best) => {
+                    let gts = Some(evidence.pcie[gpu].gts)
+                        .filter(|gts| *gts > SLOWEST_GTS)
+                        .unwrap_or(best.gts);
+                    PcieLink { gts, ..best }.gbps().max(like.unwrap_or(0.0)).min(best.gbps())
+                }
+                None => like?,
+            };
             Some(Expected { gbps, basis: Basis::LikeLinks })
         };
         let low = evidence.pcie.iter().filter_map(|(gpu, link)| {
@@ -191,12 +231,14 @@ impl<'a> Criteria<'a> {
         low.collect()
     }
 
-    /// The trials that look slow so far, or run over a PCIe link that does.
+    /// The trials that look slow or too fast so far, or run over a PCIe link that looks slow.
     pub(crate) fn suspects(&self, evidence: &Evidence) -> Vec<usize> {
-        let downtrained = self.downtrained(evidence);
+        let (downtrained, unconfirmed) =
+            (self.downtrained(evidence), self.unconfirmed(&evidence.trials));
         let looks_bad = |trial: &Trial, expected: Option<Expected>| {
             let share = self.rate(trial).zip(expected).map(|(gbps, expected)| gbps / expected.gbps);
             share.is_some_and(|share| self.is_slow(share))
+                || unconfirmed.contains(&trial.route)
                 || matches!(trial.route.link(), Subject::HostLink(gpu) if downtrained.contains_key(&gpu))
         };
         let trials = evidence.trials.iter().zip(self.expectations(&evidence.trials)).enumerate();

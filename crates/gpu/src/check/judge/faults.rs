@@ -1,39 +1,18 @@
-//! What fails a node whatever its speed: hangs, missing GPUs, wrong data, new errors, and a
-//! runtime that no longer starts.
+//! GPUs that hang or are gone, and a runtime that does not start.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use topobind_node::deadlines::STALL;
+use topobind_node::topology::visibility::partitions;
+use topobind_node::topology::{GpuIndex, PciAddress};
 
 use super::{Judge, list};
-use crate::check::evidence::NewError;
 use crate::check::probe::{Sample, Stop};
-use crate::check::reading::{Event, Severity};
+use crate::check::reading::{Fault, Severity};
 use crate::check::report::Kind;
 use crate::check::subject::{Subject, blame};
 
 impl Judge<'_> {
-    /// The GPUs and links whose work ended in a way that `pick` describes, a GPU standing for its
-    /// links if they all did.
-    fn culprits(&self, pick: impl Fn(&Sample) -> Option<String>) -> BTreeMap<Subject, String> {
-        let (mut bad, mut well) = (BTreeMap::new(), BTreeSet::new());
-        for trial in &self.evidence.trials {
-            match &trial.trouble {
-                Some(trouble) => bad.extend(pick(trouble).map(|text| (trial.route.link(), text))),
-                None => well.extend(trial.best().map(|_| trial.route.link())),
-            }
-        }
-        let blamed = blame(&bad.keys().copied().collect(), &well).into_iter();
-        let links = blamed.map(|(culprit, links)| (culprit, bad[&links[0]].clone()));
-        let failed_self_test = self.evidence.failed_self_test.iter();
-        links
-            .chain(
-                failed_self_test
-                    .filter_map(|(gpu, sample)| Some((Subject::Gpu(*gpu), pick(sample)?))),
-            )
-            .collect()
-    }
-
     pub(super) fn hangs(&mut self) {
         let troubles = self.evidence.trials.iter().filter_map(|trial| trial.trouble.as_ref());
         let mut gpus = BTreeSet::new();
@@ -70,70 +49,94 @@ impl Judge<'_> {
     }
 
     pub(super) fn absences(&mut self) {
-        let unlisted = "is missing: the runtime does not show it";
-        let mut missing: BTreeMap<_, _> =
-            self.evidence.absent.iter().map(|gpu| (*gpu, unlisted.to_owned())).collect();
-        for (gpu, reading) in self.evidence.after.gpus.iter().chain(&self.evidence.before.gpus) {
-            missing
-                .extend(reading.lost.as_ref().map(|error| (*gpu, format!("is missing: {error}"))));
+        let readings = self.evidence.after.gpus.iter().chain(&self.evidence.before.gpus);
+        let lost: BTreeMap<_, _> =
+            readings.filter_map(|(gpu, it)| Some((*gpu, it.lost.as_ref()?))).collect();
+        for gpu in self.evidence.absent.iter().filter(|gpu| !lost.contains_key(gpu)) {
+            self.find(
+                Kind::Missing,
+                Subject::Gpu(*gpu),
+                true,
+                "is missing: the runtime does not show it",
+            );
         }
-        for (gpu, what) in missing {
-            self.find(Kind::Missing, Subject::Gpu(gpu), true, &what);
+        for (gpu, error) in lost {
+            let fault =
+                Fault::new(Kind::Missing, "", Severity::Damage, format!("is missing: {error}"));
+            self.find_fault(Subject::Gpu(gpu), &fault);
         }
     }
 
-    /// Only a baseline shows that the runtime can start here at all.
+    /// A GPU that has dropped out is in no topology read since, and the others have new numbers. So it
+    /// fails the whole node. The baseline, the PCI tree and Slurm's count remember it.
+    pub(super) fn lost_gpus(&mut self) {
+        let (criteria, before) = (self.criteria, &self.evidence.before);
+        let (topology, board) = (criteria.topology, before.board.as_ref());
+        let (present, on_bus) = (topology.gpus().len(), board.map(|board| board.gpus));
+        let is_absent =
+            |pci: &&PciAddress| topology.gpus().iter().all(|gpu| gpu.pci != Some(**pci));
+        let driverless =
+            Vec::from_iter(board.iter().flat_map(|board| &board.driverless).filter(is_absent));
+        // NVML omits what a cgroup hides, and the PCI tree does not.
+        let is_hidden = criteria.may_be_confined
+            && on_bus.is_none_or(|count| count - driverless.len() > present);
+        if !(criteria.simulated || criteria.discovered && !is_hidden) {
+            return;
+        }
+        let lacking = criteria.slurm_count.filter(|count| *count > present);
+        let is_intended = criteria.slurm_count.is_some() && lacking.is_none();
+
+        let mut lost: Vec<(Severity, String)> = Vec::new();
+        for gpu in &criteria.baseline.vanished {
+            let name = Subject::Gpu(gpu.index).name(|_| gpu.pci);
+            lost.push((Severity::Damage, format!("is missing {name}, which is in its baseline")));
+        }
+        if lost.is_empty() && !criteria.simulated {
+            // A driver that does not load at all may be missing on every node.
+            let severity = if present > 0 { Severity::Damage } else { Severity::Fail };
+            lost.extend(driverless.iter().map(|pci| {
+                (severity, format!("is missing the GPU at {pci}, which has no driver"))
+            }));
+        }
+        if let (true, Some(count)) = (lost.is_empty() && !criteria.simulated, lacking) {
+            let is_whole = |gpu: usize| partitions(topology, GpuIndex(gpu)).count() == 1;
+            let is_off_bus = on_bus.is_some_and(|found| (1..count).contains(&found))
+                && (0..present).all(is_whole)
+                && present > 0;
+            let severity = if is_off_bus { Severity::Damage } else { Severity::Fail };
+            lost.push((
+                severity,
+                format!("is missing GPUs: it has {present}, and Slurm hands out {count}"),
+            ));
+        }
+        for (severity, what) in lost {
+            if is_intended && !(criteria.whole_node && !criteria.baseline.vanished.is_empty()) {
+                self.result.notes.push(format!("the node {what}"));
+            } else if before.is_starting() && present == 0 {
+                self.too_early(Subject::Node, &what);
+            } else {
+                self.find_fault(Subject::Node, &Fault::new(Kind::Missing, "", severity, what));
+            }
+        }
+    }
+
+    /// A baseline or the fabric's state shows that it is not just our way of starting the runtime.
     pub(super) fn start_failure(&mut self) {
         let Some(cause) = &self.evidence.start_failure else { return };
         let before = &self.evidence.before;
-        if before.starting {
+        if before.is_starting() {
             self.result.notes.push("the node has only just booted".to_owned());
+        } else if before.gpus.values().any(|reading| reading.awaits_fabric) {
+            let what =
+                format!("cannot use its GPUs: {cause}; the fabric manager has not registered them");
+            self.find(Kind::Unusable, Subject::Node, true, &what).code = "fabric".to_owned();
         } else if !self.criteria.baseline.packages.is_empty() {
-            let fabric = before.gpus.values().find_map(|reading| reading.fabric.as_ref());
-            let fabric = fabric.map(|state| format!("; {state}")).unwrap_or_default();
-            let what = format!("can no longer use its GPUs: {cause}{fabric}");
-            self.find(Kind::Unusable, Subject::Node, true, &what);
-        }
-    }
-
-    pub(super) fn corruption(&mut self) {
-        let corrupt = |sample: &Sample| match sample {
-            Sample::Corrupt(mismatch) => Some(format!("delivered wrong data {mismatch}")),
-            _ => None,
-        };
-        for (culprit, what) in self.culprits(corrupt) {
-            self.find(Kind::Corrupt, culprit, true, &what);
-        }
-    }
-
-    /// One finding for each part, with its gravest errors first.
-    pub(super) fn errors(&mut self) {
-        let by_code = self.culprits(|sample| match sample {
-            Sample::Hardware(cause) => Some(format!("has an uncorrectable error: {cause}")),
-            _ => None,
-        });
-        let by_code = by_code.into_iter().map(|(subject, text)| NewError {
-            subject,
-            event: Event { severity: Severity::Fail, text },
-            job: None,
-        });
-        let mut parts: BTreeMap<Subject, Vec<NewError>> = BTreeMap::new();
-        for error in self.evidence.errors.iter().cloned().chain(by_code) {
-            if !matches!(error.subject, Subject::Port(_)) {
-                parts.entry(error.subject).or_default().push(error);
-            }
-        }
-        for (subject, mut errors) in parts {
-            errors.sort_by_key(|error| std::cmp::Reverse(error.event.severity));
-            let texts: Vec<&str> = errors.iter().map(|error| error.event.text.as_str()).collect();
-            let (job, severity) = (errors[0].job, errors[0].event.severity);
-            let after = job.map(|job| format!("after job {job} ")).unwrap_or_default();
-            let what = format!("{after}{}", texts.join("; "));
-            if severity == Severity::Note {
-                self.result.notes.push(format!("{} {what}", self.name(subject)));
-            } else {
-                self.find(Kind::Errors, subject, severity == Severity::Fail, &what).job = job;
-            }
+            self.find(
+                Kind::Unusable,
+                Subject::Node,
+                true,
+                &format!("can no longer use its GPUs: {cause}"),
+            );
         }
     }
 }

@@ -1,76 +1,109 @@
-//! Network ports that are down, slow or flapping. A port fails only if the baseline has it and a
-//! floor is set, since which ports matter is the site's to say.
+//! Network ports that are down or slow, and adapters whose PCIe link holds them back.
 
 use super::Judge;
 use crate::check::evidence::median;
-use crate::check::reading::{PortReading, Severity};
+use crate::check::reading::{DOWNS, Fault, PortReading, Severity};
+use crate::check::records::baseline::ExpectedPort;
 use crate::check::report::{Kind, rounded};
-use crate::check::subject::{PortId, Subject};
+use crate::check::subject::Subject;
 
 impl Judge<'_> {
     pub(super) fn network(&mut self) {
-        let (evidence, baseline) = (self.evidence, &self.criteria.baseline);
-        if evidence.before.gpus.is_empty() {
-            return;
-        }
-        let ports = &evidence.before.ports;
-        // An smi device has the address, and so the id, of its adapter's port.
-        let counts = |id: PortId| {
-            ports.iter().any(|port| port.id == id)
-                || !evidence.before.management_ports.contains(&id)
+        let (before, recorded) = (&self.evidence.before, &self.criteria.baseline.ports);
+        // An earlier release took a bridge's ports into its baselines.
+        let counts = |known: &&ExpectedPort| {
+            known.id.is_none_or(|id| !before.management_ports.contains(&id)) && before.has_all_ports
         };
-        let recorded: Vec<_> = baseline.ports.iter().filter(|known| counts(known.id)).collect();
-        if evidence.before.starting {
-            let is_up = |id| ports.iter().any(|port| port.id == id && port.up);
-            for port in recorded.iter().filter(|known| !is_up(known.id)) {
-                let cause = format!("port {} is not up, and the node has just booted", port.name);
-                self.result.untested.push(cause);
-            }
-            return;
-        }
-        let is_gone = |id| !evidence.before.lacks_ports && ports.iter().all(|port| port.id != id);
-        for gone in recorded.iter().filter(|known| is_gone(known.id)) {
-            self.find_port(gone.id, &gone.name, 0.0, "is gone");
-        }
-        for port in ports {
-            let known = recorded.iter().find(|known| known.id == port.id);
-            let expected = match known {
-                Some(known) => known.mbits.map(f64::from),
-                None => rate_of_like(port, ports),
+        for gone in recorded
+            .iter()
+            .filter(counts)
+            .filter(|known| !before.ports.iter().any(|port| known.is(port)))
+        {
+            let subject = gone.id.map_or(Subject::Node, Subject::Port);
+            let what = if gone.id.is_some() {
+                format!("({}) is gone", gone.name)
+            } else {
+                format!("lacks the port {}", gone.name)
             };
-            if !port.up {
-                // A port that was never up has no cable.
-                if known.is_some() || evidence.ports_once_up.contains(&port.id) {
-                    self.find_port(port.id, &port.name, 0.0, "is down");
-                }
-            } else if let Some((mbits, expected)) = port.mbits.map(f64::from).zip(expected)
-                && self.criteria.is_slow(mbits / expected)
-            {
-                let what = format!("runs at {} Gb/s, expected {}", mbits / 1e3, expected / 1e3);
-                self.find_port(port.id, &port.name, mbits / expected, &what);
+            self.find_down(subject, &what, before.is_starting());
+        }
+        for id in self.evidence.ports_once_up.iter().filter(|_| before.has_all_ports) {
+            let is_named = recorded.iter().any(|known| known.id == Some(*id))
+                || before.management_ports.contains(id);
+            if !is_named && before.ports.iter().all(|port| port.id != *id) {
+                self.find_down(Subject::Port(*id), "is gone", before.is_starting());
             }
-            for error in evidence.errors.iter().filter(|it| it.subject == Subject::Port(port.id)) {
-                if error.event.severity == Severity::Note {
-                    self.result.notes.push(format!("port {} {}", port.name, error.event.text));
-                } else {
-                    self.find_port(port.id, &port.name, 0.0, &error.event.text);
-                }
+        }
+        for port in &before.ports {
+            let known = recorded.iter().find(|known| known.is(port));
+            if port.up {
+                self.port_rate(port, known.and_then(|known| known.mbits));
+                self.adapter_link(port);
+            } else if known.is_some() || self.evidence.ports_once_up.contains(&port.id) {
+                self.find_down(
+                    Subject::Port(port.id),
+                    &format!("({}) is down", port.name),
+                    before.is_starting(),
+                );
+            } else if port.is_infiniband
+                && port.errors.get(DOWNS) > Some(&0)
+                && !before.is_starting()
+            {
+                // The adapter may remember a cable that was taken out before the boot.
+                self.find_port(
+                    port,
+                    "port-down",
+                    false,
+                    0.0,
+                    "is down, and has been up at some time",
+                );
             }
         }
     }
 
-    fn find_port(&mut self, id: PortId, name: &str, share: f64, what: &str) {
-        let is_recorded = self.criteria.baseline.ports.iter().any(|known| known.id == id);
-        let fails = is_recorded && self.criteria.is_below_floor(share);
-        let finding =
-            self.find(Kind::Network, Subject::Port(id), fails, &format!("({name}) {what}"));
-        finding.share = Some(rounded(share));
+    fn find_down(&mut self, subject: Subject, what: &str, is_early: bool) {
+        if is_early {
+            return self.too_early(subject, what);
+        }
+        let severity =
+            if self.criteria.is_below_floor(0.0) { Severity::Fail } else { Severity::Warn };
+        self.find_fault(subject, &Fault::new(Kind::Network, "port-down", severity, what)).share =
+            Some(0.0);
     }
-}
 
-/// The median, since a node may have a few slower ports for its storage.
-fn rate_of_like(port: &PortReading, ports: &[PortReading]) -> Option<f64> {
-    let like =
-        ports.iter().filter(|other| other.up && other.id != port.id && other.class == port.class);
-    median(like.filter_map(|other| other.mbits.map(f64::from)).collect())
+    /// A node may have slower ports for its storage, so only a baseline fails one.
+    fn port_rate(&mut self, port: &PortReading, recorded: Option<u32>) {
+        let ports = self.evidence.before.ports.iter();
+        let like =
+            ports.filter(|other| other.up && other.id != port.id && other.class == port.class);
+        let usual = || median(like.filter_map(|other| other.mbits.map(f64::from)).collect());
+        if let Some((mbits, expected)) =
+            port.mbits.map(f64::from).zip(recorded.map(f64::from).or_else(usual))
+            && self.criteria.is_slow(mbits / expected)
+        {
+            let what = format!("runs at {} Gb/s, expected {}", mbits / 1e3, expected / 1e3);
+            let fails = recorded.is_some() && self.criteria.is_below_floor(mbits / expected);
+            self.find_port(port, "port-slow", fails, mbits / expected, &what);
+        }
+    }
+
+    /// Firmware may hold all links to a lower speed on purpose, so only lost lanes fail.
+    fn adapter_link(&mut self, port: &PortReading) {
+        let Some((link, best)) = port.pcie else { return };
+        let needed =
+            port.mbits.map_or(best.gbps(), |mbits| (f64::from(mbits) / 8e3).min(best.gbps()));
+        if self.criteria.is_slow(link.gbps() / needed) {
+            let fails = self.criteria.is_below_floor(f64::from(link.lanes) / f64::from(best.lanes));
+            let what = format!(
+                "is held back by its PCIe link at {link}, of which both ends support {best}"
+            );
+            self.find_port(port, "adapter-pcie", fails, link.gbps() / needed, &what);
+        }
+    }
+
+    fn find_port(&mut self, port: &PortReading, code: &str, fails: bool, share: f64, what: &str) {
+        let severity = if fails { Severity::Fail } else { Severity::Warn };
+        let fault = Fault::new(Kind::Network, code, severity, format!("({}) {what}", port.name));
+        self.find_fault(Subject::Port(port.id), &fault).share = Some(rounded(share));
+    }
 }

@@ -203,6 +203,23 @@ impl Judge<'_> {
         }
     }
 
+    /// On a board with NVSwitches every GPU has links. Elsewhere it may lack a bridge by design.
+    pub(super) fn unlinked_gpus(&mut self) {
+        let before = &self.evidence.before;
+        if !before.board.as_ref().is_some_and(|board| board.has_nvswitches && board.gpus > 1) {
+            return;
+        }
+        for (gpu, _) in before.gpus.iter().filter(|(_, reading)| reading.nvlinks == Some(0)) {
+            if !self.has_link_finding(Subject::Gpu(*gpu)) {
+                self.find_loss(
+                    Subject::Gpu(*gpu),
+                    Widths(0, 1),
+                    "has no NVLink up, on a board with NVSwitches",
+                );
+            }
+        }
+    }
+
     /// NVLinks that are up by the word of one end only.
     pub(super) fn one_way_links(&mut self) {
         let (topology, readings) = (self.criteria.topology, &self.evidence.before.gpus);
@@ -229,10 +246,14 @@ impl Judge<'_> {
     fn find_loss(&mut self, culprit: Subject, widths: Widths, what: &str) {
         let starts_late =
             |gpu: &GpuIndex| self.criteria.topology.gpu(*gpu).vendor.info().links_start_late;
+        let before = &self.evidence.before;
+        let is_off = before.board.as_ref().is_some_and(|board| board.nvlink_is_off);
+        if is_off || culprit.gpus().iter().any(|gpu| is_mig(self.criteria.topology.gpu(*gpu))) {
+            return;
+        }
         // The fabric manager brings NVLinks up some time after the boot.
-        if self.evidence.before.starting && culprit.gpus().iter().any(starts_late) {
-            let cause = format!("{} {what}, and the node has just booted", self.name(culprit));
-            return self.result.untested.push(cause);
+        if before.is_starting() && culprit.gpus().iter().any(starts_late) {
+            return self.too_early(culprit, what);
         }
         let fails = self.criteria.is_below_floor(widths.share());
         self.find(Kind::Link, culprit, fails, what).share = Some(rounded(widths.share()));
@@ -247,8 +268,9 @@ impl Judge<'_> {
                 let share = state.gbps() / expected.gbps;
                 let (peak, usual) = (rate(state.gbps()), rate(expected.gbps));
                 let what = format!("runs at {state} under load, {peak} GB/s, expected {usual}");
-                let fails = self.criteria.fails(link, share, expected);
-                self.find(Kind::Link, link, fails, &what).share = Some(rounded(share));
+                let finding =
+                    self.find(Kind::Link, link, self.criteria.is_below_floor(share), &what);
+                (finding.code, finding.share) = ("pcie".to_owned(), Some(rounded(share)));
             }
         }
     }

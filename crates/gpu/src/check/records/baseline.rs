@@ -11,7 +11,7 @@ use topobind_node::topology::{GpuIndex, LinkKind, Topology};
 
 use super::unfinished::between_packages;
 use crate::check::evidence::Evidence;
-use crate::check::reading::PcieLink;
+use crate::check::reading::{PcieLink, PortReading};
 use crate::check::report::rounded;
 use crate::check::subject::{PortId, Route, Subject};
 
@@ -26,11 +26,26 @@ pub struct Baseline {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Port {
+struct Port {
     #[serde(flatten)]
-    pub id: PortId,
+    id: PortId,
+    name: String,
+    mbits: Option<u32>,
+}
+
+/// A port that should be up.
+#[derive(Clone, Debug)]
+pub struct ExpectedPort {
+    /// Without it, the port goes by its name.
+    pub id: Option<PortId>,
     pub name: String,
     pub mbits: Option<u32>,
+}
+
+impl ExpectedPort {
+    pub fn is(&self, port: &PortReading) -> bool {
+        self.id.map_or(self.name == port.name, |id| id == port.id)
+    }
 }
 
 impl Record for Baseline {
@@ -43,8 +58,8 @@ pub struct Package {
     #[serde(flatten)]
     pub identity: Identity,
     /// A partition has fewer compute units to copy with, so another mode has other rates.
-    partitions: usize,
-    model: Option<String>,
+    pub(super) partitions: usize,
+    pub(super) model: Option<String>,
     /// Whether the node was read from its driver, not from files.
     pub discovered: bool,
     pub nvlinks: Option<u32>,
@@ -55,7 +70,7 @@ pub struct Package {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rate<G = GpuIndex> {
     pub route: Route<G>,
-    executor: char,
+    pub(super) executor: char,
     pub gbps: f64,
     /// What joined the two GPUs. `None` for a host link.
     pub kind: Option<LinkKind>,
@@ -77,7 +92,7 @@ impl<G> Rate<G> {
 pub struct ApplicableBaseline {
     pub packages: BTreeMap<GpuIndex, Package>,
     pub rates: BTreeMap<(Route, char), Rate>,
-    pub ports: Vec<Port>,
+    pub ports: Vec<ExpectedPort>,
     /// The packages that the node has lost, if all the others are as they were.
     pub vanished: Vec<Identity>,
     /// Whether some of it is for other GPUs, or another partition mode.
@@ -96,8 +111,15 @@ impl Package {
 
 impl Baseline {
     pub fn known(&self, topology: &Topology) -> ApplicableBaseline {
-        let mut known =
-            ApplicableBaseline { ports: self.ports.clone(), ..ApplicableBaseline::default() };
+        let port = |Port { id, name, mbits }: &Port| ExpectedPort {
+            id: Some(*id),
+            name: name.clone(),
+            mbits: *mbits,
+        };
+        let mut known = ApplicableBaseline {
+            ports: self.ports.iter().map(port).collect(),
+            ..ApplicableBaseline::default()
+        };
         let mut places = HashMap::new();
         for stored in &self.gpus {
             let gone = |pci| topology.gpus().iter().all(|gpu| gpu.pci.is_some_and(|x| x != pci));

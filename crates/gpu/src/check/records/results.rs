@@ -1,11 +1,17 @@
-//! The last result of each GPU, which a later check of other GPUs leaves standing.
+//! What the looks have found, for `status` and the metrics. A finding stays until a look that could
+//! show it does not.
+
+use std::collections::BTreeSet;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use topobind_node::state;
 use topobind_node::sys::store::Record;
 use topobind_node::topology::identity::Identity;
-use topobind_node::verdict::Verdict;
+use topobind_node::topology::{GpuIndex, Topology};
+use topobind_node::verdict::{Kind, Verdict};
 
-use crate::check::report::Report;
+use crate::check::report::{Finding, Origin, Report};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Results {
@@ -14,6 +20,11 @@ pub struct Results {
     /// That of the last check, whichever GPUs it had.
     pub last: Option<DatedVerdict>,
     pub untested_checks: u64,
+    /// All that stands, the gravest first.
+    #[serde(default)]
+    pub findings: Vec<Recorded>,
+    /// The boot of the last look. `None` if an earlier release made it, which kept no findings.
+    boot: Option<String>,
 }
 
 impl Record for Results {
@@ -25,10 +36,12 @@ impl Record for Results {
 pub struct GpuResult {
     #[serde(flatten)]
     pub gpu: Identity,
-    /// From the last check that tested it or found a fault in it. It is never `untested`.
+    /// Its gravest finding, or else its last pass. It is never `untested`.
     pub last: Option<DatedVerdict>,
-    /// How many checks were to test it and could not.
+    /// How many checks were to test it and could not, in all and since its last test.
     pub untested_checks: u64,
+    #[serde(default)]
+    pub untested_in_a_row: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,43 +52,170 @@ pub struct DatedVerdict {
     pub time: u64,
 }
 
-/// What one check made of one GPU.
-#[derive(Clone, Debug)]
-pub struct GpuOutcome {
-    pub gpu: Identity,
-    /// The gravest finding that concerns it.
-    pub finding: Option<(Verdict, String)>,
-    /// Whether all of its transfers ran. `None` if none were to.
-    pub tested: Option<bool>,
+/// A finding, with the time at which a look first made it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Recorded {
+    pub kind: Kind,
+    /// Such as `link GPU 0-1`.
+    pub part: String,
+    /// Empty for a port or the whole node.
+    gpus: Vec<Identity>,
+    origin: Origin,
+    #[serde(flatten)]
+    pub found: DatedVerdict,
+}
+
+/// What one look has seen.
+pub struct Look<'a> {
+    pub topology: &'a Topology,
+    /// Its own findings, and those of the node's record on any part.
+    pub findings: Vec<Finding>,
+    /// The GPUs whose counters it read, if all sources answered.
+    pub read: Option<Vec<GpuIndex>>,
+    /// The GPUs that it was to test, each with whether all of its transfers ran.
+    pub due: Vec<(GpuIndex, bool)>,
+}
+
+fn this_boot() -> String {
+    state::boot_id(Path::new("/"))
 }
 
 impl Results {
-    pub fn record(&mut self, report: &Report, outcomes: &[GpuOutcome]) {
+    /// The node's verdict. `None` if no look is recorded.
+    pub fn verdict(&self) -> Option<Verdict> {
+        let of_finding = |it: &Recorded| {
+            if it.kind == Kind::Untested {
+                it.found.verdict.max(Verdict::Untested)
+            } else {
+                it.found.verdict
+            }
+        };
+        let of_gpus = self.gpus.iter().filter_map(|gpu| gpu.last.as_ref());
+        let of_check = self.last.iter().map(|last| match last.verdict {
+            verdict if self.boot.is_none() && verdict != Verdict::Untested => verdict,
+            _ if self.gpus.iter().all(|gpu| gpu.last.is_none())
+                && last.verdict == Verdict::Untested =>
+            {
+                Verdict::Untested
+            }
+            _ => Verdict::Pass,
+        });
+        self.findings
+            .iter()
+            .map(of_finding)
+            .chain(of_gpus.map(|it| it.verdict))
+            .chain(of_check)
+            .max()
+    }
+
+    /// Leaves out the errors that a reboot has ended, and those that an administrator has accepted.
+    pub fn without(mut self, accepted: &BTreeSet<u32>) -> Self {
+        let has_rebooted = self.boot != Some(this_boot());
+        self.revise(Vec::new(), |finding| match finding.origin {
+            Origin::Event(number) => has_rebooted || accepted.contains(&number),
+            origin => has_rebooted && origin == Origin::Rate,
+        });
+        self
+    }
+
+    /// Takes out the findings that are over, adds others, and gives each GPU its gravest.
+    fn revise(&mut self, new: Vec<Recorded>, is_over: impl Fn(&Recorded) -> bool) {
+        let old: Vec<Recorded> = self.findings.extract_if(.., |finding| is_over(finding)).collect();
+        for mut finding in new {
+            let same = old.iter().find(|it| it.found.reason == finding.found.reason);
+            finding.found.time = same.map_or(finding.found.time, |it| it.found.time);
+            self.findings.retain(|it| {
+                (it.kind, &it.part, it.origin) != (finding.kind, &finding.part, Origin::Transfer)
+            });
+            if !self.findings.iter().any(|it| it.found.reason == finding.found.reason) {
+                self.findings.push(finding);
+            }
+        }
+        self.findings.sort_by_key(|it| std::cmp::Reverse(it.found.verdict));
+        for GpuResult { gpu, last, .. } in &mut self.gpus {
+            let concerns =
+                |finding: &&Recorded| finding.gpus.iter().any(|other| other.is_in_place_of(gpu));
+            if let Some(gravest) = self.findings.iter().find(concerns) {
+                *last = Some(gravest.found.clone());
+            } else if old.iter().any(|it| concerns(&it))
+                && last.as_ref().is_some_and(|it| it.verdict != Verdict::Pass)
+            {
+                *last = None;
+            }
+        }
+    }
+
+    pub fn record(&mut self, report: &Report, look: &Look<'_>) {
+        let (topology, summary) = (look.topology, &report.summary);
         let dated = |verdict, reason: &str| DatedVerdict {
             verdict,
             reason: reason.into(),
             time: report.time,
         };
-        self.last = Some(dated(report.summary.verdict, &report.summary.reason));
-        self.untested_checks += u64::from(report.summary.verdict == Verdict::Untested);
-        for GpuOutcome { gpu, finding, tested } in outcomes {
-            let place = self.gpus.iter().position(|known| known.gpu.is_in_place_of(gpu));
-            let known = place.map(|at| self.gpus.remove(at));
-            let known = known.filter(|known| !known.gpu.is_replaced_by(gpu));
-            let (mut last, count) = known.map_or((None, 0), |it| (it.last, it.untested_checks));
-            // Only a full test can make a GPU's result better.
-            let floor =
-                if *tested == Some(true) { None } else { last.as_ref().map(|it| it.verdict) };
-            match finding {
-                Some((verdict, text)) if Some(*verdict) >= floor => {
-                    last = Some(dated(*verdict, text))
-                }
-                None if *tested == Some(true) => last = Some(dated(Verdict::Pass, "")),
-                _ => {}
+        // A look that moves no data and finds nothing leaves the last test's verdict.
+        if !look.due.is_empty() || summary.verdict != Verdict::Pass {
+            self.last = Some(dated(summary.verdict, &summary.reason));
+        }
+        self.boot = Some(this_boot());
+        self.untested_checks += u64::from(summary.verdict == Verdict::Untested);
+
+        for gpu in topology.gpus().iter().map(|gpu| Identity::of(topology, gpu.index)) {
+            self.gpus
+                .retain(|known| !known.gpu.is_in_place_of(&gpu) || !known.gpu.is_replaced_by(&gpu));
+            if !self.gpus.iter().any(|known| known.gpu.is_in_place_of(&gpu)) {
+                self.gpus.push(GpuResult {
+                    gpu,
+                    last: None,
+                    untested_checks: 0,
+                    untested_in_a_row: 0,
+                });
             }
-            let untested_checks = count + u64::from(*tested == Some(false) && finding.is_none());
-            self.gpus.push(GpuResult { gpu: gpu.clone(), last, untested_checks });
         }
         self.gpus.sort_by_key(|result| (result.gpu.index, result.gpu.pci));
+        for (gpu, tested) in &look.due {
+            let gpu = Identity::of(topology, *gpu);
+            for result in self.gpus.iter_mut().filter(|result| result.gpu.is_in_place_of(&gpu)) {
+                let has_failed =
+                    |it: &Finding| it.verdict == Verdict::Fail && it.subject.touches(gpu.index);
+                if *tested {
+                    (result.last, result.untested_in_a_row) = (Some(dated(Verdict::Pass, "")), 0);
+                } else if !look.findings.iter().any(has_failed) {
+                    result.untested_checks += 1;
+                    result.untested_in_a_row += 1;
+                }
+            }
+        }
+
+        let tested =
+            Vec::from_iter(look.due.iter().filter(|(_, tested)| *tested).map(|(gpu, _)| *gpu));
+        // A GPU that is no longer there has been replaced, or is missed by a finding of its own.
+        let is_whole = !tested.is_empty()
+            && topology
+                .gpus()
+                .iter()
+                .all(|gpu| tested.iter().any(|it| topology.same_package(*it, gpu.index)));
+        let covers = |gpus: &[GpuIndex], finding: &Recorded| {
+            let is_among =
+                |gpu: GpuIndex| gpus.iter().any(|other| topology.same_package(*other, gpu));
+            finding.gpus.iter().all(|gpu| gpu.find(topology).map_or(is_whole, is_among))
+        };
+        let recorded = |finding: &Finding| Recorded {
+            kind: finding.kind,
+            part: finding.subject.name(|_| None),
+            gpus: finding
+                .subject
+                .gpus()
+                .into_iter()
+                .map(|gpu| Identity::of(topology, gpu))
+                .collect(),
+            origin: finding.origin,
+            found: dated(finding.verdict, &finding.text),
+        };
+        self.revise(look.findings.iter().map(recorded).collect(), |finding| match finding.origin {
+            Origin::Event(_) | Origin::Rate => true,
+            Origin::Reading => look.read.as_ref().is_some_and(|read| covers(read, finding)),
+            Origin::Transfer => !tested.is_empty() && covers(&tested, finding),
+        });
+        self.gpus.retain(|result| !is_whole || result.gpu.find(topology).is_some());
     }
 }

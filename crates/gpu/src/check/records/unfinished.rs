@@ -10,6 +10,7 @@ use topobind_node::topology::{GpuIndex, Topology};
 
 use crate::check::evidence::Trial;
 use crate::check::process::Process;
+use crate::check::reading::Source;
 use crate::check::subject::Route;
 
 /// The transfers that wait for their turn, the longest waiting first.
@@ -61,6 +62,8 @@ pub struct StuckWorker {
     pub gpus: Vec<Identity>,
     /// Those of them that were found hung.
     pub hung: Vec<Identity>,
+    /// What it was reading.
+    pub source: Option<Source>,
 }
 
 impl Record for StuckWorkers {

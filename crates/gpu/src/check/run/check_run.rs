@@ -15,17 +15,20 @@ use topobind_node::weak_links::WeakLinks;
 use super::scope::{Scope, Site, Trigger};
 use super::transfers::Transfers;
 use super::{BaselineUse, Check, Monitor};
-use crate::check::evidence::{Evidence, Trial};
-use crate::check::judge::Judgement;
+use crate::check::evidence::{Evidence, StandingError, Trial};
 use crate::check::judge::criteria::Criteria;
+use crate::check::judge::{self, Judgement};
 use crate::check::process::Process;
-use crate::check::reading::Readings;
-use crate::check::records::baseline::Baseline;
-use crate::check::records::ledger::{Ledger, Period, Reporter};
-use crate::check::records::results::GpuOutcome;
+use crate::check::reading::{Readings, Severity};
+use crate::check::records::baseline::{ApplicableBaseline, Baseline};
+use crate::check::records::fleet_baseline::FleetBaseline;
+use crate::check::records::health::Health;
+use crate::check::records::results::{Look, Results};
 use crate::check::records::unfinished::{PendingTransfers, StuckWorker};
 use crate::check::records::weak_links;
-use crate::check::report::{Finding, GpuEntry, Kind, Report, TransferEntry, rounded};
+use crate::check::report::{
+    Finding, GpuEntry, Kind, Origin, PortEntry, Report, TransferEntry, rounded,
+};
 use crate::check::subject::Subject;
 use crate::sweep::{self, BackendKind, ExecutorKind, links};
 
@@ -42,7 +45,17 @@ pub enum SaveError {
     Store(#[from] io::Error),
 }
 
-/// A check that has run. It has stored only the counters, and a worker that it had to abandon.
+/// Where a check's topology comes from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Described {
+    ByFiles,
+    /// The monitor has read it from the driver just now.
+    ByDriver,
+    /// It is empty, for this cause. The log and the ports are read all the same.
+    Not(String),
+}
+
+/// A check that has run. It has stored only the node's record, and a worker that it had to abandon.
 pub struct CheckRun<'a> {
     check: &'a Check,
     criteria: Criteria<'a>,
@@ -50,19 +63,21 @@ pub struct CheckRun<'a> {
     backend: BackendKind,
     evidence: Evidence,
     judgement: Judgement,
-    reporter: Reporter<'a>,
-    ledger: Option<Ledger>,
-    /// The GPUs of the baseline that the node has lost. Their indices are now those of others.
-    vanished: Vec<(Identity, Finding)>,
+    health: Option<Health>,
+    /// What the record has of all parts, whether or not they are this check's.
+    standing: Vec<StandingError>,
+    /// Whether every source answered.
+    has_read: bool,
+    /// Whether a GPU that the topology lacks is gone, and not just hidden or left out of a file.
+    sees_all: bool,
 }
 
 impl<'a> CheckRun<'a> {
-    /// `discovered` says that the monitor read the topology from the driver just now.
     pub fn run(
         mut monitor: Monitor<'a>,
         check: &'a Check,
         topology: &'a Topology,
-        discovered: bool,
+        described: Described,
     ) -> Self {
         let visible = Visibility::here(topology);
         let granted = visible.granted_here();
@@ -70,16 +85,22 @@ impl<'a> CheckRun<'a> {
         let program = &check.launcher.program;
         let site = Site::new(topology, &granted, &check.node, program, patience(check));
 
-        let scope = site.scope(&check.trigger, check.gpus.as_deref(), patience(check));
+        let scope = match &described {
+            Described::Not(cause) => Scope { untested: vec![cause.clone()], ..Scope::default() },
+            _ => site.scope(&check.trigger, check.gpus.as_deref(), patience(check)),
+        };
         // Another job's prolog leaves no trace in slurmd's directory, but needs a GPU that we lack.
         let by_hand = matches!(check.trigger, Trigger::Command);
-        let other_jobs = !site.no_other_job(check.job);
-        let baseline =
-            if check.baseline == BaselineUse::Replace { Baseline::default() } else { check.load() };
+        let (other_jobs, discovered) =
+            (!site.no_other_job(check.job), described == Described::ByDriver);
         let criteria = Criteria {
             topology,
-            baseline: baseline.known(topology),
+            baseline: baseline(check, topology, discovered),
             floor: check.floor,
+            policy: check.policy.clone(),
+            slurm_count: site.count(),
+            jobs: None,
+            may_be_confined: by_hand,
             contended: site.contended(&scope, check.job),
             alone: (scope.whole_node || by_hand) && !other_jobs,
             other_jobs,
@@ -88,8 +109,9 @@ impl<'a> CheckRun<'a> {
             simulated: check.simulated(),
         };
         let backend = check.setup.kind.resolve(topology, &scope.gpus);
-        let reporter = Reporter { topology, process: Process::of(std::process::id()) };
-        let (evidence, judgement, ledger, vanished) = Default::default();
+        let evidence = Evidence { unread: scope.untested.clone(), ..Evidence::default() };
+        let (judgement, health, standing) = Default::default();
+        let sees_all = described != Described::ByFiles && !(by_hand && check.job.is_some());
         let mut this = Self {
             check,
             criteria,
@@ -97,18 +119,37 @@ impl<'a> CheckRun<'a> {
             backend,
             evidence,
             judgement,
-            reporter,
-            ledger,
-            vanished,
+            health,
+            standing,
+            has_read: true,
+            sees_all,
         };
 
-        let all = links::packages(topology, &this.scope.gpus);
-        let (mut gpus, still_stuck) = this.free_of_stuck_workers(&all);
+        let due = links::packages(topology, &this.scope.gpus);
+        let mut watched = due.clone();
+        watched.extend(
+            links::packages(topology, &this.scope.held)
+                .into_iter()
+                .filter(|gpu| !due.iter().any(|it| topology.same_package(*it, *gpu))),
+        );
+        let (mut gpus, mut still_stuck) = this.free_of_stuck_workers(&due);
         let mut abandoned = None;
-        if !all.is_empty()
-            && this.read(&mut monitor, &all, Period::BetweenChecks)
-            && check.trigger.moves_data()
-        {
+        this.evidence.before = this.read(&mut monitor, &watched, true);
+        if check.clear {
+            this.clear();
+        }
+        if check.moves_data() && !due.is_empty() {
+            let results: Results = check.load();
+            let before = |gpu: &GpuIndex| {
+                let known = results
+                    .gpus
+                    .iter()
+                    .find(|it| it.gpu.find(topology) == Some(package(topology, *gpu)));
+                (*gpu, known.map_or(0, |it| it.untested_in_a_row))
+            };
+            this.evidence.untested_before = due.iter().map(before).collect();
+        }
+        if check.moves_data() && !due.is_empty() && this.has_read {
             this.spare_exclusive_gpus(&mut gpus);
             let mut transfers = Transfers {
                 check,
@@ -121,7 +162,7 @@ impl<'a> CheckRun<'a> {
                 by_number: !by_hand && !this.scope.whole_node,
             };
             abandoned = transfers.run(&gpus, &mut this.evidence);
-            this.read(&mut monitor, &all, Period::DuringCheck);
+            this.evidence.after = this.read(&mut monitor, &watched, false);
         }
         drop(monitor);
         this.judge(&site);
@@ -129,47 +170,74 @@ impl<'a> CheckRun<'a> {
         if let Some(process) = abandoned {
             this.abandon(process, &gpus);
         }
+        still_stuck.retain_mut(|finding| this.criteria.follow_site(finding));
         this.judgement.findings.extend(still_stuck);
-        this.judgement.untested.splice(0..0, this.scope.untested.iter().cloned());
-        this.hold_against_baseline(confined);
+        if this.criteria.baseline.outdated {
+            let note = "part of the baseline is for other GPUs or partitions; save it again";
+            this.judgement.notes.push(note.to_owned());
+        }
         this.judgement.sort();
         this
     }
 
-    /// Reads the counters and carries them into the ledger. Tells whether the driver answered.
-    fn read(&mut self, monitor: &mut Monitor<'_>, gpus: &[GpuIndex], period: Period) -> bool {
-        let readings = match monitor.read(self.criteria.topology, gpus) {
-            Ok(Some(readings)) => readings,
-            Ok(None) => {
-                let blank = gpus.iter().map(|gpu| (*gpu, Default::default())).collect();
-                self.evidence.before = Readings { gpus: blank, ..Readings::default() };
-                return true;
-            }
-            Err(cause) => {
-                self.scope.untested.push(cause);
-                return false;
-            }
-        };
-        let job = self.check.trigger.holder();
-        let (reporter, has_ended) = (&self.reporter, !self.check.trigger.moves_data());
-        let ledger = self.check.revise(self.ledger.take(), |ledger: &mut Ledger| {
+    /// Reads all sources, and enters in the node's record what they and the transfers have shown.
+    fn read(&mut self, monitor: &mut Monitor<'_>, gpus: &[GpuIndex], is_first: bool) -> Readings {
+        let (check, topology) = (self.check, self.criteria.topology);
+        let (readings, untested) = monitor.read(topology, gpus);
+        self.has_read &= untested.is_empty();
+        self.evidence.unread.extend(untested);
+        // A drill ends when its fault is taken away.
+        let met =
+            if check.simulated() { Vec::new() } else { judge::met_by_transfers(&self.evidence) };
+        let job = check.trigger.holder();
+        self.revise(&readings, |health| {
+            health.enter_boot(&readings, || check.store.as_ref()?.load());
+            health.accept(&check.accepted);
             // What an epilog finds is its own job's, and what a prolog finds is the one's before.
-            if has_ended && let Some(job) = job {
-                reporter.hand_over(ledger, &readings, job);
+            let hand_over = |health: &mut Health| {
+                job.iter().for_each(|job| health.hand_over(topology, &readings, *job))
+            };
+            if !check.trigger.moves_data() {
+                hand_over(health);
             }
-            reporter.take(ledger, &readings, period);
-            if let Some(job) = job {
-                reporter.hand_over(ledger, &readings, job);
-            }
+            health.enter(topology, &readings, is_first);
+            hand_over(health);
+            met.iter()
+                .for_each(|(subject, fault)| health.enter_found(topology, *subject, fault.clone()));
         });
-        self.evidence.errors = reporter.errors(&ledger, &readings);
-        self.evidence.ports_once_up = ledger.ports_once_up();
-        self.ledger = Some(ledger);
-        match period {
-            Period::BetweenChecks => self.evidence.before = readings,
-            Period::DuringCheck => self.evidence.after = readings,
-        }
-        true
+        readings
+    }
+
+    fn revise(&mut self, readings: &Readings, change: impl FnMut(&mut Health)) {
+        let topology = self.criteria.topology;
+        let health = self.check.revise(self.health.take(), change);
+        self.standing = health.standing(topology, readings, self.sees_all);
+        let is_read =
+            |gpu: &GpuIndex| readings.gpus.keys().any(|read| topology.same_package(*read, *gpu));
+        let is_ours = |error: &&StandingError| {
+            error.subject.gpus().is_empty() || error.subject.gpus().iter().any(is_read)
+        };
+        self.evidence.errors = self.standing.iter().filter(is_ours).cloned().collect();
+        self.evidence.ports_once_up = health.ports_once_up();
+        self.health = Some(health);
+    }
+
+    /// Accepts what stands on the GPUs that were named. With none named, it accepts all.
+    fn clear(&mut self) {
+        let (topology, before, is_all) =
+            (self.criteria.topology, self.evidence.before.clone(), self.check.gpus.is_none());
+        let mut errors = self.evidence.errors.clone();
+        errors.retain(|error| is_all || !error.subject.gpus().is_empty());
+        let numbers: BTreeSet<u32> = errors.iter().filter_map(|error| error.number).collect();
+        self.revise(&before, |health| {
+            health.accept(&numbers);
+            health.restart_rates(topology, &before, is_all);
+        });
+        errors.retain(|error| error.fault.severity > Severity::Harmless);
+        let accepted = judge::findings_of(&self.criteria, &errors, &before);
+        self.evidence
+            .notes
+            .extend(accepted.iter().map(|finding| format!("accepted: {}", finding.text)));
     }
 
     /// Between jobs, one may start at any moment and would find a GPU in exclusive-process mode
@@ -192,6 +260,12 @@ impl<'a> CheckRun<'a> {
         let check = self.check;
         self.criteria.other_jobs |= !site.no_other_job(check.job);
         self.criteria.alone &= !self.criteria.other_jobs;
+        self.criteria.jobs = site.jobs();
+        match (&mut self.criteria.jobs, &check.trigger) {
+            (Some(jobs), Trigger::Epilog(_)) => jobs.retain(|job| Some(*job) != check.job),
+            (Some(jobs), _) => jobs.extend(check.job),
+            (None, _) => {}
+        }
         self.criteria.contended.extend(site.contended(&self.scope, check.job));
         self.judgement = Judgement::of(&self.criteria, &self.evidence);
         let has_hung = self.judgement.findings.iter().any(|finding| finding.kind == Kind::Hung);
@@ -224,8 +298,8 @@ impl<'a> CheckRun<'a> {
                     findings.push(Finding::new(Kind::Hung, Subject::Gpu(gpu), true, &text));
                 }
                 Some((Process { pid, .. }, false)) => {
-                    self.scope
-                        .untested
+                    self.evidence
+                        .unread
                         .push(format!("{name}: process {pid} of an earlier check still holds it"));
                 }
             }
@@ -241,49 +315,17 @@ impl<'a> CheckRun<'a> {
             process,
             gpus: gpus.iter().copied().map(identity).collect(),
             hung,
+            source: None,
         });
     }
 
-    /// A GPU that has dropped out is in no topology read since. Only the baseline remembers it.
-    fn hold_against_baseline(&mut self, confined: bool) {
-        let (check, known) = (self.check, &self.criteria.baseline);
-        if known.outdated {
-            let note = "part of the baseline is for other GPUs or partitions; save it again";
-            self.judgement.notes.push(note.to_owned());
-        }
-        if confined {
-            return;
-        }
-        // NVML omits what a cgroup hides. The PCI bus does not, and Slurm's own hooks have no
-        // cgroup.
-        let really_gone = |gpu: &&Identity| {
-            let on_bus = |(root, pci): (&std::path::PathBuf, _)| {
-                root.join(format!("sys/bus/pci/devices/{pci}")).exists()
-            };
-            let in_no_job = !matches!(check.trigger, Trigger::Command);
-            check.simulated()
-                || self.criteria.discovered
-                    && (in_no_job || !check.sysroot.as_ref().zip(gpu.pci).is_none_or(on_bus))
-        };
-        for gpu in known.vanished.iter().filter(really_gone) {
-            let subject = Subject::Gpu(gpu.index);
-            let text = format!(
-                "{} is missing: it is in the baseline, and not on the node",
-                subject.name(|_| gpu.pci)
-            );
-            if self.scope.whole_node || self.scope.too_many {
-                let finding = Finding::new(Kind::Missing, subject, true, &text);
-                self.judgement.findings.push(finding.clone());
-                self.vanished.push((gpu.clone(), finding));
-            } else {
-                self.judgement.notes.push(text);
-            }
-        }
-    }
-
-    /// Whether every GPU that jobs can get was to be tested.
-    pub fn whole_node(&self) -> bool {
+    /// Whether every GPU that jobs can get was tested, and nothing is wrong that a drain could have
+    /// been for. An old error that only warns must not keep the node out of service for ever.
+    pub fn is_fit_to_resume(&self) -> bool {
+        let is_past = |it: &Finding| matches!(it.origin, Origin::Event(_));
         self.scope.whole_node
+            && self.judgement.verdict() <= Verdict::Warn
+            && self.judgement.findings.iter().all(is_past)
     }
 
     pub fn report(&self) -> Report {
@@ -295,13 +337,16 @@ impl<'a> CheckRun<'a> {
             uuid: short(&gpu.uuid),
             model: short(&gpu.model),
             pcie: self.evidence.pcie.get(&gpu.index).map(ToString::to_string),
-            pcie_gbps: self.evidence.pcie.get(&gpu.index).map(|link| link.gbps()),
+            nvlinks: self.evidence.before.gpus.get(&gpu.index).and_then(|reading| reading.nvlinks),
         });
         let trials = self.evidence.trials.iter().zip(&self.judgement.expected);
         Report {
             backend: Some(self.backend.name().to_owned()),
             node_gpus: topology.gpus().len(),
             gpus: gpus.collect(),
+            ports: (self.evidence.before.ports.iter().filter(|port| port.up))
+                .map(|port| PortEntry { name: one_line(&port.name, 80), mbits: port.mbits })
+                .collect(),
             transfers: trials
                 .map(|(trial, expected)| entry(topology, trial, expected.map(|x| x.gbps)))
                 .collect(),
@@ -321,48 +366,23 @@ impl<'a> CheckRun<'a> {
         });
     }
 
-    /// Lets go of the errors that it found, once they have been reported. Until then, the next
-    /// check would report them.
-    pub fn settle(&self) {
-        if !self.evidence.errors.is_empty() {
-            self.check.update(|ledger| self.reporter.settle(ledger));
+    /// What it has seen, for the node's results.
+    pub fn look(&self) -> Look<'a> {
+        let Self { criteria, evidence, judgement, .. } = self;
+        let is_seen =
+            |finding: &&Finding| matches!(finding.origin, Origin::Reading | Origin::Transfer);
+        let mut findings = judge::findings_of(criteria, &self.standing, &evidence.before);
+        findings.extend(judgement.findings.iter().filter(is_seen).cloned());
+        Look {
+            topology: criteria.topology,
+            findings,
+            read: self.has_read.then(|| evidence.before.gpus.keys().copied().collect()),
+            due: evidence
+                .untested_before
+                .keys()
+                .map(|gpu| (*gpu, evidence.has_tested(*gpu, &judgement.left)))
+                .collect(),
         }
-    }
-
-    /// What became of each GPU of the node.
-    pub fn outcomes(&self) -> Vec<GpuOutcome> {
-        let (topology, evidence) = (self.criteria.topology, &self.evidence);
-        let is_of_vanished = |finding: &Finding| self.vanished.iter().any(|(_, it)| it == finding);
-        let brief = |finding: &Finding| (finding.verdict, finding.text.clone());
-        let mut incomplete = BTreeSet::new();
-        incomplete.extend(evidence.failed_self_test.iter().map(|(gpu, _)| *gpu));
-        let troubled = evidence.trials.iter().filter(|trial| trial.trouble.is_some());
-        for route in troubled.map(|trial| &trial.route).chain(&self.judgement.left) {
-            incomplete.extend(route.link().gpus());
-        }
-        let outcome = |gpu: GpuIndex| {
-            let concerns = |finding: &&Finding| {
-                let is_own = |end: &GpuIndex| topology.same_package(*end, gpu);
-                !is_of_vanished(finding)
-                    && (finding.subject == Subject::Node
-                        || finding.subject.gpus().iter().any(is_own))
-            };
-            let is_own = |other: &GpuIndex| topology.same_package(*other, gpu);
-            let tested = evidence.ready.iter().any(is_own) && !incomplete.iter().any(is_own);
-            let was_due = self.check.trigger.moves_data() && self.scope.gpus.iter().any(is_own);
-            GpuOutcome {
-                gpu: Identity::of(topology, gpu),
-                finding: self.judgement.findings.iter().find(concerns).map(brief),
-                tested: was_due.then_some(tested),
-            }
-        };
-        let vanished = self.vanished.iter().map(|(gpu, finding)| GpuOutcome {
-            gpu: gpu.clone(),
-            finding: Some((Verdict::Fail, finding.text.clone())),
-            tested: None,
-        });
-        let all: Vec<GpuIndex> = topology.gpus().iter().map(|gpu| gpu.index).collect();
-        links::packages(topology, &all).into_iter().map(outcome).chain(vanished).collect()
     }
 
     /// Records what was measured as the baseline. The caller has found the node healthy.
@@ -392,6 +412,26 @@ impl<'a> CheckRun<'a> {
         Ok(state::update(store, |baseline: &mut Baseline| {
             baseline.record(topology, &self.evidence, discovered, afresh, is_slow)
         })?)
+    }
+}
+
+/// The node's own baseline, or else that of its kind.
+fn baseline(check: &Check, topology: &Topology, discovered: bool) -> ApplicableBaseline {
+    if check.baseline == BaselineUse::Replace {
+        return ApplicableBaseline::default();
+    }
+    let own = check.load::<Baseline>().known(topology);
+    match check
+        .fleet_baseline
+        .as_ref()
+        .filter(|_| own.packages.is_empty() && !topology.gpus().is_empty())
+    {
+        Some(path) => FleetBaseline::load(path, topology, check.simulated(), discovered)
+            .unwrap_or_else(|cause| {
+                log::warn!("the baseline {} is left out: {cause}", path.display());
+                own
+            }),
+        None => own,
     }
 }
 

@@ -3,22 +3,22 @@
 //! Only the kernel's own records count, and only from their first word, so no process can forge
 //! one through its name or a logger.
 
-use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use topobind_node::topology::vendor::{Impact, LoggedError};
-use topobind_node::topology::{PciAddress, Vendor};
+use topobind_node::topology::Vendor;
+use topobind_node::topology::vendor::LoggedError;
+use topobind_node::verdict::Kind;
 
-use crate::check::reading::{Event, Severity};
+use crate::check::reading::{Fault, Logged};
 
 /// A read of `/dev/kmsg` gives one record, and fails if the buffer is too small for it.
 const RECORD_BYTES: usize = 8192;
 
-/// The event in a record such as `4,1802,73000000,-;NVRM: Xid (PCI:0000:3b:00): 79, pid=1`.
-pub fn parse(record: &str) -> Option<(u64, PciAddress, Event)> {
+/// The error in a record such as `4,1802,73000000,-;NVRM: Xid (PCI:0000:3b:00): 79, pid=1`.
+pub fn parse(record: &str) -> Option<Logged> {
     let (head, message) = record.split_once(';')?;
     let mut numbers = head.split(',').map(|field| field.parse::<u64>().ok());
     let (priority, sequence) = (numbers.next()??, numbers.next()??);
@@ -26,27 +26,27 @@ pub fn parse(record: &str) -> Option<(u64, PciAddress, Event)> {
     if priority >> 3 != 0 {
         return None;
     }
-    let LoggedError { gpu, impact, text } =
+    let LoggedError { gpu, code, impact, text } =
         Vendor::ALL.into_iter().find_map(|vendor| (vendor.info().driver.logged_error)(message))?;
-    let severity = match impact {
-        Impact::Recoverable => Severity::Warn,
-        Impact::Fatal => Severity::Fail,
-    };
-    Some((sequence, gpu, Event { severity, text }))
+    Some(Logged {
+        sequence,
+        gpu,
+        fault: Fault { kind: Kind::Errors, code, severity: impact.into(), text },
+    })
 }
 
 /// The log, read from its oldest record on. Reading takes nothing away from other readers.
 pub(super) struct KernelLog {
     reader: BufReader<File>,
     /// The latest of each kind, for each GPU.
-    events: BTreeMap<PciAddress, Vec<(u64, Event)>>,
+    pub latest: Vec<Logged>,
 }
 
 impl KernelLog {
     pub(super) fn open(root: &Path) -> io::Result<Self> {
         let mut options = OpenOptions::new();
         let file = options.read(true).custom_flags(libc::O_NONBLOCK).open(root.join("dev/kmsg"))?;
-        Ok(Self { reader: BufReader::with_capacity(RECORD_BYTES, file), events: BTreeMap::new() })
+        Ok(Self { reader: BufReader::with_capacity(RECORD_BYTES, file), latest: Vec::new() })
     }
 
     /// Reads the records that have come since the last call.
@@ -62,15 +62,11 @@ impl KernelLog {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => continue,
                 Err(error) => return Err(error),
             }
-            if let Some((sequence, gpu, event)) = parse(&String::from_utf8_lossy(&line)) {
-                let events = self.events.entry(gpu).or_default();
-                events.retain(|(_, known)| *known != event);
-                events.push((sequence, event));
+            if let Some(logged) = parse(&String::from_utf8_lossy(&line)) {
+                self.latest
+                    .retain(|known| (known.gpu, &known.fault) != (logged.gpu, &logged.fault));
+                self.latest.push(logged);
             }
         }
-    }
-
-    pub(super) fn events(&self, gpu: PciAddress) -> Vec<(u64, Event)> {
-        self.events.get(&gpu).cloned().unwrap_or_default()
     }
 }

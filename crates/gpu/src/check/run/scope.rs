@@ -15,7 +15,7 @@ pub use memory::MemoryLimit;
 use topobind_node::idset::IdSet;
 use topobind_node::slurm::conf::{GresGpus, SlurmConf};
 use topobind_node::slurm::controller::Controller;
-use topobind_node::topology::visibility::{GresError, partitions};
+use topobind_node::topology::visibility::partitions;
 use topobind_node::topology::{GpuIndex, Topology};
 
 use crate::check::judge::list;
@@ -51,12 +51,12 @@ impl Trigger {
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
     pub gpus: Vec<GpuIndex>,
+    /// Those that jobs hold. Their counters are read, and no data is moved.
+    pub held: Vec<GpuIndex>,
     /// What was asked for and cannot be tested.
     pub untested: Vec<String>,
     /// Whether all that Slurm hands out was asked for, or without Slurm all that the node has.
     pub whole_node: bool,
-    /// Whether more GPUs were asked for than the node has.
-    pub too_many: bool,
 }
 
 impl Scope {
@@ -104,11 +104,26 @@ impl<'a> Site<'a> {
                 Scope { gpus: self.granted.to_vec(), whole_node, ..Scope::default() }
             }
             Trigger::Prolog(allocation) => match self.lack_of_memory() {
-                Some(cause) => Scope::nothing(cause),
+                Some(cause) => {
+                    Scope { held: self.of_job(allocation, until).gpus, ..Scope::nothing(cause) }
+                }
                 None => self.of_job(allocation, until),
             },
             Trigger::Epilog(allocation) => self.of_job(allocation, until),
-            Trigger::Periodic(controller) => self.free(controller, until),
+            Trigger::Periodic(controller) => {
+                let free = self.free(controller, until);
+                let handed_out = self
+                    .count()
+                    .map(|count| IdSet::from_iter(0..count.min(IdSet::MAX as usize) as u32));
+                let all = handed_out
+                    .filter(|_| !free.whole_node)
+                    .map(|all| self.resolve(&all, self.count(), until));
+                let mut held = all.unwrap_or_default().gpus;
+                held.retain(|gpu| {
+                    !free.gpus.contains(gpu) && asked.is_none_or(|asked| asked.contains(gpu))
+                });
+                Scope { held, ..free }
+            }
         };
         if scope.gpus.is_empty() && !scope.untested.is_empty() {
             return scope;
@@ -130,6 +145,11 @@ impl<'a> Site<'a> {
             scope.untested.push(format!("nothing to test: {cause}"));
         }
         scope
+    }
+
+    /// How many GPUs Slurm hands out here.
+    pub fn count(&self) -> Option<usize> {
+        self.gres.as_ref().ok()?.count
     }
 
     fn lack_of_memory(&self) -> Option<String> {
@@ -181,24 +201,20 @@ impl<'a> Site<'a> {
             // Whatever their order.
             return found((0..count).map(GpuIndex).collect());
         }
-        let unresolved = |cause: &dyn Display, lacks_one: bool| Scope {
-            too_many: indices.len() > present || lacks_one && count > present,
-            ..Scope::nothing(format!("cannot tell which GPUs Slurm's {indices} are: {cause}"))
+        let unresolved = |cause: &dyn Display| {
+            Scope::nothing(format!("cannot tell which GPUs Slurm's {indices} are: {cause}"))
         };
         let (conf, gres) = match (&self.conf, &self.gres) {
             (Ok(conf), Ok(gres)) => (conf, gres.clone()),
-            (Err(cause), _) | (_, Err(cause)) => return unresolved(cause, false),
+            (Err(cause), _) | (_, Err(cause)) => return unresolved(cause),
         };
         let gres = match NodeGres::new(conf, gres, self.topology, self.program) {
             Ok(gres) => gres,
-            Err(error) => return unresolved(&error, false),
+            Err(error) => return unresolved(&error),
         };
         match gres.resolve(indices, || gres.order(until)) {
             Ok(gpus) => found(gpus),
-            Err(error) => unresolved(
-                &error,
-                matches!(error, GresError::NoOwner(_) | GresError::Beyond { .. }),
-            ),
+            Err(error) => unresolved(&error),
         }
     }
 
@@ -226,13 +242,15 @@ impl<'a> Site<'a> {
         scope.gpus.iter().copied().filter(taken).collect()
     }
 
+    /// The jobs of which slurmd runs a step, if that can be told.
+    pub(crate) fn jobs(&self) -> Option<Vec<u32>> {
+        jobs(&self.conf.as_ref().ok()?.spool_dir(self.node, &host_name()), self.node)
+    }
+
     /// Whether slurmd runs no step of another job. A node without Slurm has none.
     pub(crate) fn no_other_job(&self, job: Option<u32>) -> bool {
-        match &self.conf {
-            Ok(conf) => jobs(&conf.spool_dir(self.node, &host_name()), self.node)
-                .is_some_and(|jobs| jobs.iter().all(|other| Some(*other) == job)),
-            Err(_) => SlurmConf::find().is_none(),
-        }
+        let is_alone = |jobs: Vec<u32>| jobs.iter().all(|other| Some(*other) == job);
+        self.jobs().map_or_else(|| SlurmConf::find().is_none(), is_alone)
     }
 }
 

@@ -105,12 +105,26 @@ impl PciPath {
         links.min_by(|a, b| a.gbps().total_cmp(&b.gbps()))
     }
 
+    /// The best that all devices and ports on the path support.
+    pub(super) fn capacity(&self) -> Option<PcieLink> {
+        let read = |directory: &Path| {
+            let files = Entry::root(&directory);
+            link(
+                &files.value::<String>("max_link_speed")?,
+                &files.value::<String>("max_link_width")?,
+            )
+        };
+        let ends = self.directories.iter().filter_map(|directory| read(directory));
+        ends.reduce(|a, b| PcieLink { gts: a.gts.min(b.gts), lanes: a.lanes.min(b.lanes) })
+    }
+
     /// Adds the counters that can be read.
     pub(super) fn read(&self, reading: &mut Reading, recorder: &mut Recorder) {
         let Some(directory) = self.directories.first() else {
             return recorder.keep(Source::Sysfs, "its PCI device", || Answer::Unsupported);
         };
         let mut device = Files { directory, levels_up: 0, recorder };
+        reading.pcie_capacity = self.capacity();
         read_ras(&mut device, reading);
         reading.corrected("PCIe replay", device.number("pcie_replay_count"));
         reading.in_use = device.number("gpu_busy_percent") >= Some(BUSY_PERCENT);

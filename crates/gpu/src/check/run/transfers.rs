@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use topobind_node::topology::GpuIndex;
 use topobind_node::topology::visibility::{Device, Visibility, is_mig, package};
+use topobind_node::topology::{GpuIndex, Topology};
 
 use super::monitor::Monitor;
 use super::procedure::Procedure;
@@ -118,10 +118,13 @@ impl Transfers<'_, '_> {
         warning.iter().for_each(|warning| log::warn!("{warning}"));
         // The process that was at work may have been the check that we have just waited for.
         let mut readings = evidence.before.gpus.clone();
-        if readings.values().any(|reading| reading.in_use)
-            && let Ok(Some(again)) = self.monitor.read(self.criteria.topology, gpus)
-        {
-            readings = again.gpus;
+        if gpus.iter().any(|gpu| readings.get(gpu).is_some_and(|reading| reading.in_use)) {
+            let (again, untested) = self
+                .monitor
+                .read(self.criteria.topology, &Vec::from_iter(readings.keys().copied()));
+            if untested.is_empty() {
+                readings = again.gpus;
+            }
         }
         let (mut free, mut skipped) = (Vec::new(), Vec::new());
         for &gpu in gpus {
@@ -164,7 +167,7 @@ impl Transfers<'_, '_> {
                     opening.skipped.extend(opening.absent.drain(..).map(hidden));
                 }
                 let procedure = self.procedure();
-                let mut probe = WithNvmlLinks { worker, monitor: self.monitor };
+                let mut probe = WithNvmlLinks { worker, monitor: self.monitor, topology };
                 evidence.gather(&mut probe, opening, self.criteria, &procedure);
             }
             (_, opening) => evidence.stop = opening.err(),
@@ -203,6 +206,7 @@ impl Transfers<'_, '_> {
 struct WithNvmlLinks<'a, 'm> {
     worker: &'a mut Worker,
     monitor: &'a mut Monitor<'m>,
+    topology: &'a Topology,
 }
 
 impl Probe for WithNvmlLinks<'_, '_> {
@@ -227,7 +231,8 @@ impl Probe for WithNvmlLinks<'_, '_> {
             _ => None,
         };
         if !round.stuck {
-            let links = self.monitor.pcie(routes.iter().filter_map(unseen).collect());
+            let links =
+                self.monitor.pcie(self.topology, routes.iter().filter_map(unseen).collect());
             round.pcie.extend(links);
         }
         Ok(round)

@@ -1,7 +1,7 @@
 //! The child processes that touch the hardware, and the lines by which they report as they go.
 //!
-//! One reads the node and its counters, and another drives the GPUs, so that a runtime which
-//! crashes or hangs takes no evidence with it.
+//! Each source of evidence has its own, and another drives the GPUs, so that one which crashes or
+//! hangs takes no other's evidence with it.
 
 mod steps;
 mod supervisor;
@@ -61,18 +61,15 @@ fn reply(answer: Result<impl Serialize, Stop>) -> io::Result<()> {
 pub fn serve(discover: impl Fn() -> Result<Topology, String>) -> io::Result<()> {
     // Nothing else would end a worker that spins in a driver after its supervisor is killed.
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
-    let (mut node, mut sensors, mut tester, mut runner) = (None, None, None, None);
+    let (mut sensors, mut tester, mut runner) = (None, None, None);
     let recorder = &mut Recorder::default();
     for line in io::stdin().lock().lines() {
         match (serde_json::from_str(&line?)?, &mut sensors, &mut tester) {
             (Request::Discover, ..) => {
-                reply(discover().map(|found| node.insert(found)).map_err(Stop::Broken))?;
+                reply(discover().map_err(Stop::Broken))?;
             }
             (Request::Watch(config), sensors, _) => {
-                say(
-                    REPLY,
-                    &sensors.insert(Sensors::new(config, node.take(), recorder)).read(recorder),
-                )?;
+                say(REPLY, &sensors.insert(Sensors::new(config, recorder)).read(recorder))?;
             }
             (Request::Read, Some(sensors), _) => say(REPLY, &sensors.read(recorder))?,
             (Request::Pcie(gpus), Some(sensors), _) => {

@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int, c_uint};
 
 pub(super) use nvml_wrapper_sys::bindings::field_id::{
+    NVML_FI_DEV_GET_GPU_RECOVERY_ACTION as FIELD_RECOVERY_ACTION,
     NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS as FIELD_RECOVERY_EVENTS,
     NVML_FI_DEV_NVLINK_COUNT_RCV_ERRORS as FIELD_RECEIVE_ERRORS,
     NVML_FI_DEV_NVLINK_ERROR_DL_CRC as FIELD_CRC,
@@ -22,9 +23,13 @@ pub(super) use nvml_wrapper_sys::bindings::{
     NVML_GPU_FABRIC_STATE_IN_PROGRESS as FABRIC_IN_PROGRESS,
     NVML_GPU_FABRIC_STATE_NOT_STARTED as FABRIC_NOT_STARTED,
     NVML_NVLINK_STATE_INACTIVE as LINK_INACTIVE, NvmlLib,
+    nvmlClocksThrottleReasonHwPowerBrakeSlowdown as CLOCKS_BRAKE,
+    nvmlClocksThrottleReasonHwSlowdown as CLOCKS_SLOWDOWN,
+    nvmlClocksThrottleReasonHwThermalSlowdown as CLOCKS_THERMAL,
     nvmlComputeMode_enum_NVML_COMPUTEMODE_EXCLUSIVE_PROCESS as MODE_EXCLUSIVE_PROCESS,
     nvmlComputeMode_enum_NVML_COMPUTEMODE_EXCLUSIVE_THREAD as MODE_EXCLUSIVE_THREAD,
     nvmlComputeMode_enum_NVML_COMPUTEMODE_PROHIBITED as MODE_PROHIBITED, nvmlDevice_t as Handle,
+    nvmlEccCounterType_enum_NVML_AGGREGATE_ECC as ECC_LIFETIME,
     nvmlEccCounterType_enum_NVML_VOLATILE_ECC as ECC_VOLATILE,
     nvmlEnableState_enum_NVML_FEATURE_ENABLED as ENABLED, nvmlFieldValue_t as FieldValue,
     nvmlGpuFabricInfo_t as FabricInfo,
@@ -98,4 +103,4 @@ macro_rules! zeroable {
         $(unsafe impl Zeroable for $type {})*
     };
 }
-zeroable!(c_int, c_uint, FabricInfo, FieldValue, PciInfo, ProcessInfo);
+zeroable!(c_int, c_uint, u64, FabricInfo, FieldValue, PciInfo, ProcessInfo);

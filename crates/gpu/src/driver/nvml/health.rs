@@ -48,6 +48,37 @@ impl Device<'_> {
         self.counter(function!(self.nvml, nvmlDeviceGetTotalEccErrors), class, api::ECC_VOLATILE)
     }
 
+    /// Uncorrected ones since the GPU was made.
+    pub(crate) fn lifetime_ecc_errors(&self) -> Result<u64> {
+        let counter = function!(self.nvml, nvmlDeviceGetTotalEccErrors);
+        self.counter(counter, api::ECC_UNCORRECTED, api::ECC_LIFETIME)
+    }
+
+    /// The number of what the driver asks for. `None` for a driver that does not say.
+    pub(crate) fn recovery_action(&self) -> Result<Option<u64>> {
+        Ok(self.fields(&[(api::FIELD_RECOVERY_ACTION, 0)])?[0])
+    }
+
+    /// Why the hardware has cut the clocks, if it has. What software does for power or heat is normal.
+    pub(crate) fn slowdown(&self) -> Result<Option<&'static str>> {
+        let newer = function!(self.nvml, nvmlDeviceGetCurrentClocksEventReasons);
+        let older = function!(self.nvml, nvmlDeviceGetCurrentClocksThrottleReasons);
+        let read = || self.value(if newer.pointer.is_some() { newer } else { older });
+        let reasons = read()?;
+        let has = |reasons: u64, bit| reasons & u64::from(bit) != 0;
+        Ok(if has(reasons, api::CLOCKS_BRAKE) {
+            Some("its power brake")
+        } else if has(reasons, api::CLOCKS_THERMAL) {
+            Some("its heat")
+        } else if has(reasons, api::CLOCKS_SLOWDOWN) {
+            // This bit alone also shows while the clocks change.
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            has(read()?, api::CLOCKS_SLOWDOWN).then_some("its hardware")
+        } else {
+            None
+        })
+    }
+
     pub fn pcie_replays(&self) -> Result<u64> {
         self.value(function!(self.nvml, nvmlDeviceGetPcieReplayCounter)).map(u64::from)
     }

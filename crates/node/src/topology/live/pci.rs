@@ -88,7 +88,8 @@ impl<'a> Bus<'a> {
         self.devices.iter().find(|device| device.address == address)
     }
 
-    fn adapters(&self) -> Vec<(Adapter, Place)> {
+    /// The network adapters, each with its place in the tree.
+    pub fn adapters(&self) -> Vec<(Adapter, Place)> {
         let mut nics: Vec<_> =
             self.devices.iter().flat_map(Device::adapters).take(limits::NICS).collect();
         // Only some functions of the NVSwitches' bridge say what it is.

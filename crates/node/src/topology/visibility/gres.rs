@@ -27,7 +27,10 @@ pub enum GresError {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Detection {
     /// Through NVML: in PCI order, and the MIG instances of one GPU by their files.
-    Nvml,
+    Nvml {
+        /// Whether this Slurm orders MIG instances by their files.
+        sorts_mig: bool,
+    },
     /// From the files of NVIDIA's driver: in the order of the device minors.
     Nvidia,
     /// Through ROCm SMI, which lists these device files. Its order depends on its release.
@@ -38,7 +41,7 @@ impl Detection {
     /// Its name in `gres.conf`.
     fn method(&self) -> &'static str {
         match self {
-            Self::Nvml => "nvml",
+            Self::Nvml { .. } => "nvml",
             Self::Nvidia => "nvidia",
             Self::Rsmi(_) => "rsmi",
         }
@@ -159,7 +162,18 @@ fn found_by<'a>(node: &'a Topology, how: &Detection) -> Result<Vec<&'a Gpu>, Str
             };
             return files.iter().map(gpu).collect();
         }
-        Detection::Nvml => found.sort_by_key(|gpu| (package(node, gpu.index), minor(gpu))),
+        // Whole GPUs come first. An instance's capability number grows with its GPU's device minor.
+        Detection::Nvml { sorts_mig: true } => {
+            found.sort_by_key(|gpu| is_mig(gpu).then(|| minor(gpu)));
+        }
+        Detection::Nvml { sorts_mig: false } => {
+            let is_apart = |gpu: &&Gpu| package(node, gpu.index) != package(node, found[0].index);
+            if found.iter().any(|gpu| is_mig(gpu)) && found.iter().any(is_apart) {
+                return Err(
+                    "mixes the MIG instances of several GPUs before Slurm 23.02.7".to_owned()
+                );
+            }
+        }
         Detection::Nvidia if found.iter().any(|gpu| is_mig(gpu)) => {
             return Err("does not find MIG instances".to_owned());
         }

@@ -24,7 +24,8 @@ pub(super) fn examine(settings: &Settings, topology: &Topology, report: &mut Rep
         findings.warn(Topic::Adapters, message, "bring a port up, if jobs are to use nic=near");
     }
 
-    let config = SensorConfig { root: settings.root.clone(), gpus: Vec::new(), with_nvml: false };
+    let config =
+        SensorConfig { root: settings.root.clone(), gpus: Vec::new(), source: Source::Adapter };
     match settings.ask(&[], |worker| worker.itemize(config)) {
         Ok((_, items)) => {
             let mut rows = Vec::new();

@@ -4,20 +4,20 @@ use std::time::Instant;
 
 use topobind_gpu::check::judge::criteria::SLOW;
 use topobind_gpu::check::report::{self, Kind, TransferEntry, rate};
+use topobind_gpu::check::run::Described;
 use topobind_gpu::check::run::scope::{Trigger, host_name};
 use topobind_gpu::check::run::{BaselineUse, Check, CheckRun, Monitor};
 use topobind_gpu::check::subject::Subject;
 use topobind_gpu::sweep::Setup;
 use topobind_node::deadlines::DEFAULT_DEADLINE;
 use topobind_node::sys::tree::Entry;
+use topobind_node::topology::Topology;
 use topobind_node::topology::live::pci::Bus;
-use topobind_node::verdict::Verdict;
+use topobind_node::verdict::{DEFAULT_FLOOR, Policy, Verdict};
 
 use super::{Node, REPORT_IT, Report};
 use crate::doctor::findings::{Findings, Topic};
 
-/// A link fails below this share of what like links carry.
-const FLOOR: f64 = 0.5;
 /// Of two runs over a link, the slower keeps at least this share of the faster.
 const STEADY: f64 = 0.6;
 /// No link of a GPU carries more or less, in GB/s. Beyond these it is the timing that is wrong.
@@ -31,7 +31,6 @@ pub(super) fn examine(node: &Node<'_>, readings_work: bool, report: &mut Report)
         return findings.untested(Topic::Check, message, "see the findings on the readings");
     }
     let result = run(node);
-    judge_pcie(node, &result, findings);
     judge(node, &result, report.system.simulated, findings);
     for note in &result.notes {
         findings.ok(Topic::Check, format!("note: {note}"));
@@ -58,46 +57,21 @@ fn run(node: &Node<'_>) -> report::Report {
         store: None,
         writable: false,
         baseline: BaselineUse::Compare,
-        floor: Some(FLOOR),
+        floor: Some(DEFAULT_FLOOR / 100.0),
+        fleet_baseline: None,
+        policy: Policy::default(),
+        accepted: Default::default(),
+        clear: false,
         start: Instant::now(),
         deadline: node.settings.deadline,
         launcher: node.settings.launcher.clone(),
     };
     let mut monitor = Monitor::new(&check);
-    match monitor.discover() {
-        Ok(topology) => CheckRun::run(monitor, &check, &topology, true).report(),
-        Err(cause) => check.untested(cause),
-    }
-}
-
-/// With no baseline the check holds a PCIe link only against others, which may be as narrow.
-fn judge_pcie(node: &Node<'_>, result: &report::Report, findings: &mut Findings) {
-    let directory = node.settings.root.as_path();
-    let bus = Bus::scan(&Entry::root(&directory));
-    for gpu in &result.gpus {
-        let Some((state, gbps)) = gpu.pcie.as_ref().zip(gpu.pcie_gbps) else { continue };
-        let Some(device) = gpu.pci.and_then(|pci| bus.device(pci)) else { continue };
-        let product = device.directory.hex("device").and_then(|id| node.vendor.info().product(id));
-        let is_pcie = product.is_none_or(|product| product.host_gbps.is_none());
-        let Some(widest) = device.slot_gbps().filter(|_| is_pcie) else { continue };
-        let link = Subject::HostLink(gpu.index);
-        let has_failed = (result.findings.iter())
-            .any(|it| (it.kind, it.subject, it.verdict) == (Kind::Link, link, Verdict::Fail));
-        if has_failed || gbps >= SLOW * widest {
-            continue;
-        }
-        let message = format!(
-            "{} runs at {state} under load, {:.0}% of what both its ends support",
-            link_name(node, link),
-            gbps / widest * 100.0
-        );
-        let fix = "reseat the card, and see to the riser and the firmware's PCIe settings";
-        if gbps < FLOOR * widest {
-            findings.error(Topic::Check, message, fix);
-        } else {
-            findings.warn(Topic::Check, message, fix);
-        }
-    }
+    let (topology, described) = match monitor.discover() {
+        Ok(topology) => (topology, Described::ByDriver),
+        Err(cause) => (Topology::default(), Described::Not(cause)),
+    };
+    CheckRun::run(monitor, &check, &topology, described).report()
 }
 
 /// A baseline is of use only if the next check measures much the same.

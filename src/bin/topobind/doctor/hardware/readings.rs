@@ -32,34 +32,27 @@ pub(super) struct Summary {
 pub(super) fn examine(node: &Node<'_>, report: &mut Report) -> Summary {
     let mut summary = Summary { answered: true, in_use: Vec::new() };
     let gpus = packages(node.topology, &node.gpus);
-    // NVML has a worker of its own, so that it cannot take the kernel's readings with it.
-    let passes: &[bool] = match node.vendor.info().management.sensors {
-        Sensors::Sysfs => &[false],
-        Sensors::Nvml => &[false, true],
-    };
+    let with_nvml = node.vendor.info().management.sensors == Sensors::Nvml;
+    let sources =
+        [(Source::Log, "the kernel's log"), (Source::Sysfs, "sysfs"), (Source::Nvml, "NVML")];
     let (mut rows, mut latest) = (Vec::new(), Readings::default());
-    for &with_nvml in passes {
+    for (source, name) in
+        sources.into_iter().filter(|(source, _)| with_nvml || *source != Source::Nvml)
+    {
         let gpus = gpus.iter().map(|gpu| (*gpu, node.topology.gpu(*gpu).pci)).collect();
-        let config = SensorConfig { root: node.settings.root.clone(), gpus, with_nvml };
+        let config = SensorConfig { root: node.settings.root.clone(), gpus, source };
         match node.settings.ask(&[], |worker| worker.itemize(config)) {
             Ok((readings, items)) => {
-                let is_wanted = |item: &Item| match item.source {
-                    Source::Nvml => with_nvml,
-                    Source::Sysfs | Source::Log => !with_nvml,
-                    Source::Adapter => false,
-                };
-                items.into_iter().filter(is_wanted).for_each(|item| add(&mut rows, item));
-                latest = readings;
+                items.into_iter().for_each(|item| add(&mut rows, item));
+                latest.add(readings);
             }
             Err(cause) => {
                 summary.answered = false;
-                let message = format!("{}: {cause}", if with_nvml { "NVML" } else { "sysfs" });
-                report.findings.error(Topic::Readings, message, REPORT_IT);
+                report.findings.error(Topic::Readings, format!("{name}: {cause}"), REPORT_IT);
             }
         }
     }
     judge(&rows, Topic::Readings, &mut report.findings);
-    overlooked(node, &latest, &mut report.findings);
     report.readings.extend(rows);
     summary.in_use.extend(latest.gpus.iter().filter(|(_, it)| it.in_use).map(|(gpu, _)| *gpu));
     summary
@@ -98,29 +91,5 @@ pub(super) fn judge(rows: &[Row], topic: Topic, findings: &mut Findings) {
     if read + unsupported > 0 {
         findings
             .ok(topic, format!("{read} readings gave a value; {unsupported} are not supported"));
-    }
-}
-
-/// A first check takes the counts and the log as it finds them, and minds the fabric only if the
-/// runtime does not start.
-fn overlooked(node: &Node<'_>, readings: &Readings, findings: &mut Findings) {
-    for (gpu, reading) in &readings.gpus {
-        if let Some(cause) = &reading.fabric {
-            let message = format!("{} is not in the NVSwitch fabric: {cause}", node.name(*gpu));
-            findings.warn(Topic::Readings, message, "see whether the fabric manager runs");
-        }
-        let counts = reading.uncorrectable.iter().filter(|(_, count)| **count > 0);
-        let counts = counts.map(|(name, count)| format!("has {count} uncorrectable {name} errors"));
-        let counts = counts.map(|text| (Severity::Fail, text));
-        let events = reading.logged.iter().flatten().map(|(_, it)| (it.severity, it.text.clone()));
-        for (severity, what) in counts.chain(events) {
-            let fix =
-                "that happened before this run; see whether the GPU needs a reset or a repair";
-            let message = format!("{} {what}", node.name(*gpu));
-            match severity {
-                Severity::Fail => findings.error(Topic::Readings, message, fix),
-                Severity::Warn | Severity::Note => findings.warn(Topic::Readings, message, fix),
-            }
-        }
     }
 }

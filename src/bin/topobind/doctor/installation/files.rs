@@ -27,7 +27,12 @@ pub(super) fn examine(conf: &SlurmConf, library: &Path, config: &Config, finding
         .iter()
         .filter(|source| source.is_absolute())
         .for_each(|file| guard(Topic::Topology, file));
-    config.faults.iter().chain(&config.prometheus).for_each(|file| guard(Topic::Prolog, file));
+    config
+        .faults
+        .iter()
+        .chain(&config.prometheus)
+        .chain(&config.baseline)
+        .for_each(|file| guard(Topic::Prolog, file));
 
     if library.metadata().is_ok_and(|meta| meta.mode() & 0o004 == 0) {
         let message = format!("users cannot read {}, which stops their srun", library.display());
@@ -86,10 +91,12 @@ fn state(directory: &Path, findings: &mut Findings) {
         findings.error(Topic::State, format!("{shown} is not a directory"), make);
     } else if rustix::fs::statvfs(directory)
         .is_ok_and(|fs| fs.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY))
+        || rustix::process::geteuid().is_root()
+            && rustix::fs::access(directory, rustix::fs::Access::WRITE_OK).is_err()
     {
         findings.error(
             Topic::State,
-            format!("{shown} is on a read-only file system"),
+            format!("{shown} is read-only, so no check can store what it finds"),
             "name another with state=",
         );
     }

@@ -7,6 +7,7 @@ use std::time::Instant;
 use topobind_node::idset::IdSet;
 use topobind_node::slurm::conf::{self, GresGpus, GresIndex, SlurmConf};
 use topobind_node::slurm::controller::{Controller, ControllerError};
+use topobind_node::slurm::scontrol::Scontrol;
 use topobind_node::sys::child;
 use topobind_node::topology::visibility::{
     self, Detection, GresError, GresOrder, Visibility, is_mig,
@@ -85,7 +86,14 @@ impl<'a> NodeGres<'a> {
             named => named,
         };
         match method {
-            "nvml" => Ok(Detection::Nvml),
+            "nvml" if self.topology.gpus().iter().any(is_mig) => {
+                let version =
+                    Scontrol::on_path(Some(self.conf.path())).and_then(|it| it.version(until));
+                let version =
+                    version.map_err(|error| format!("depends on Slurm's release, and {error}"))?;
+                Ok(Detection::Nvml { sorts_mig: version >= vec![23, 2, 7] })
+            }
+            "nvml" => Ok(Detection::Nvml { sorts_mig: true }),
             "nvidia" => Ok(Detection::Nvidia),
             "rsmi" => match self.ask(&["doctor", "--list-devices", "rsmi"], until) {
                 Ok(files) => Ok(Detection::Rsmi(files.lines().map(Into::into).collect())),

@@ -58,7 +58,7 @@ pub(super) fn answer(step: Step, runner: &mut Option<Runner>) -> io::Result<()> 
         }
         Step::Itemize(config) => {
             let mut recorder = Recorder::keeping(|name| announce(Activity::Reading(name.into())));
-            let readings = Sensors::new(config, None, &mut recorder).read(&mut recorder);
+            let readings = Sensors::new(config, &mut recorder).read(&mut recorder);
             say(REPLY, &(readings, recorder.items))
         }
         Step::OpenSweep { topology, gpus, block_size } => {

@@ -42,7 +42,8 @@ pub struct Worker {
     requests: Option<Sender<String>>,
     lines: Receiver<String>,
     last_words: Receiver<String>,
-    deadline: Instant,
+    /// When the next answer is due.
+    pub(in crate::check::run) deadline: Instant,
     config: Option<ProbeConfig>,
     /// Whether it can be expected to end by itself.
     pub(super) sound: bool,

@@ -1,0 +1,128 @@
+//! The prolog, the epilog, the check between jobs, `status` and the metrics all show one state.
+
+use std::fs;
+
+use crate::cluster::{Setup, await_that};
+use crate::common;
+use crate::drill::Drill;
+use crate::sysfs::{self, Sysfs};
+
+const COUNTER: &str = "sys/bus/pci/devices/0000:c1:00.0/ras/umc_err_count";
+
+/// A node whose checks read the counters of a tree.
+fn with_counters() -> (Drill, Sysfs) {
+    let drill = Drill::start();
+    let tree = sysfs::mi250x(&drill.cluster.dir().join("root"), 1);
+    let check = fs::read_to_string(drill.cluster.dir().join("check")).unwrap();
+    drill.cluster.write(
+        "check",
+        &check.replace("\"$@\"", &format!("\"$@\" --sysroot {}", tree.root().display())),
+    );
+    drill.configure("prometheus=@DIR@/check.prom");
+    (drill, tree)
+}
+
+fn metrics_say(drill: &Drill, verdict: &str) {
+    drill
+        .cluster
+        .sh(&format!("grep -x 'topobind_check_verdict{{verdict=\"{verdict}\".* 1' check.prom"))
+        .exits(0);
+}
+
+#[test]
+fn an_error_outlasts_looks_that_do_not_drain_and_ends_with_the_resume_of_our_drain() {
+    let (drill, tree) = with_counters();
+    tree.write(COUNTER, "ue: 1\nce: 0");
+    drill.cluster.sh("./check check --node n1 --site").exits(1);
+    drill.add_keys("prolog=report");
+    assert!(drill.admits("--gpus=8").contains("RAS umc +1"));
+    // An administrator's own drain and resume say nothing of it.
+    drill.update("State=DRAIN Reason=cabling");
+    drill.cluster.sh("./check check --node n1 --site --drain").exits(1);
+    drill.resume();
+
+    drill.add_keys("prolog=drain");
+    assert!(drill.refuses("--gpus=8").contains("RAS umc +1"));
+    let status = || drill.cluster.sh("topobind status --node n1");
+    status().exits(1);
+    drill.resume();
+    status().exits(0);
+    assert!(drill.admits("--gpus=8").contains("pass"));
+    metrics_say(&drill, "pass");
+    tree.write(COUNTER, "ue: 2\nce: 0");
+    assert!(drill.refuses("--gpus=8").contains("RAS umc +1"));
+}
+
+#[test]
+fn an_error_under_a_long_job_drains_the_node_and_the_job_runs_on() {
+    let (drill, tree) = with_counters();
+    drill.occupy(8);
+    drill.patrol("").exits(3);
+    tree.write(COUNTER, "ue: 1\nce: 0");
+    let report = drill.patrol("--json").exits(1).json();
+    assert_eq!(report["transfers"], serde_json::json!([]));
+    assert!(
+        drill.reason().unwrap().contains("job 1 has uncorrectable errors"),
+        "{:?}",
+        drill.reason()
+    );
+    assert_eq!(drill.cluster.sh("squeue -ho %T").stdout, "RUNNING\n");
+}
+
+#[test]
+fn while_our_drain_stands_the_metrics_say_what_status_says() {
+    let (drill, _) = with_counters();
+    drill.faults("slow:0-1:0.3");
+    drill.refuses("--gpus=8");
+    drill.faults("");
+    drill.cluster.await_idle();
+    drill.cluster.sh("./check check --node n1 --site").exits(0);
+    drill.cluster.sh("topobind status --node n1").exits(1);
+    metrics_say(&drill, "fail");
+    drill.cluster.sh("./check check --node n1 --site --drain").exits(0).says("resumed");
+    metrics_say(&drill, "pass");
+}
+
+#[test]
+fn the_user_of_a_requeued_job_can_see_why() {
+    let drill = Drill::start();
+    drill.faults("slow:0-1:0.3");
+    drill.cluster.sh("sbatch -Q --hold --gpus=8 --wrap true; scontrol update JobId=1 AdminComment=site; scontrol release 1").exits(0);
+    let shown = || drill.cluster.sh("squeue -h -O State,AdminComment:300").stdout;
+    await_that("the job is back in the queue", || {
+        drill.reason().is_some() && shown().starts_with("PENDING")
+    });
+    let words = ["site", "topobind: n1 failed its check", "(GPU 0-1) 45 GB/s"];
+    assert!(words.iter().all(|it| shown().contains(it)), "{}", shown());
+}
+
+#[test]
+fn a_state_directory_that_root_cannot_write_is_said_by_the_check_and_by_doctor() {
+    if !common::root_or_skip() {
+        return;
+    }
+    let drill = Drill::start();
+    drill.admits("--gpus=8");
+    let read_only = |command: &str| {
+        let mount = "mount --bind -o ro topobind topobind";
+        drill.cluster.sh(&format!("unshare -m sh -c '{mount}; {command}' 2>&1")).stdout
+    };
+    assert!(
+        read_only("./check check --node n1 --site --job 2 --gres 0-7").contains("cannot write")
+    );
+    assert!(read_only("topobind doctor --node n1").contains("is read-only"));
+}
+
+/// NHC gives a command 5 s, and a check takes that long just to tell a hang.
+#[test]
+fn the_manuals_script_for_nhc_ends_at_once_and_the_node_is_drained_later() {
+    let drill = Drill::of(Setup::plugin(""));
+    drill.faults("hang:2");
+    let blocks = topobind_testkit::manual::blocks(&common::source("docs/health.md"), "sh");
+    let script = blocks.iter().find(|block| block.contains("setsid")).unwrap();
+    drill.cluster.write("nhc", &script.replace("PATH=", "PATH=$PATH:"));
+    drill.cluster.sh("SLURMD_NODENAME=n1 TOPOBIND_SYSLOG=off sh nhc | cat").exits(0);
+    assert_eq!(drill.reason(), None);
+    drill.await_drain();
+    assert!(drill.reason().unwrap().contains("hung"));
+}
