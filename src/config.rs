@@ -332,7 +332,9 @@ mod tests {
         ] {
             let (config, problems) = parse(&format!("{word} view=all"));
             assert!(problems.len() == 1 && problems[0].contains(cause), "{problems:?}");
-            assert_eq!(config, Config { has_bad_word: true, ..parse("view=all").0 });
+            let has_bad_word =
+                !["veiw", "default", "rewrite"].iter().any(|key| word.starts_with(key));
+            assert_eq!(config, Config { has_bad_word, ..parse("view=all").0 });
         }
     }
 

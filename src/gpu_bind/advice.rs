@@ -63,8 +63,8 @@ pub(super) fn after_dealing(
 pub(super) fn idle_gpus(request: &Request, held: usize, taken: usize) -> Option<String> {
     (request.resolved.preset_limits_gpus && taken < held).then(|| {
         format!(
-            "for=torch gives each task one GPU, so {} of the step's {held} on this node are idle; use \
-             --ntasks-per-node={held}, or no preset for a program that starts its own workers",
+            "for=torch gives each task one GPU, so {} of the step's {held} on this node are idle; start \
+             {held} tasks on each node, or use no preset for a program that starts its own workers",
             held - taken
         )
     })

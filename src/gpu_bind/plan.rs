@@ -231,11 +231,19 @@ fn with_cores(
         let masks = shares.allocate(&solution.by_task(step.tasks.len()));
         (solution, masks)
     };
-    let score = |(solution, masks): &(Solution, Option<Masks>)| {
+    let lacking =
+        |(_, masks): &(Solution, Option<Masks>)| masks.as_ref().map(|it| it.shortcomings.0);
+    // Distances can be compared only for as many cores.
+    let score = |(solution, masks): &(Solution, Option<Masks>), by_distance: bool| {
         let ring = ring_cost(&solution.by_task(step.tasks.len()));
-        masks.as_ref().map(|masks| (masks.flaws, ring, masks.shortcomings))
+        masks
+            .as_ref()
+            .map(|it| (it.flaws, by_distance.then_some(it.shortcomings.1), ring, it.shortcomings))
     };
-    let better = |a, b| if score(&b).is_some() && score(&b) < score(&a) { b } else { a };
+    let better = |a: (Solution, Option<Masks>), b: (Solution, Option<Masks>)| {
+        let alike = lacking(&a) == lacking(&b);
+        if b.1.is_some() && score(&b, alike) < score(&a, alike) { b } else { a }
+    };
     if shares.came_divided && shares.has_no_spare {
         return attempt(step);
     }

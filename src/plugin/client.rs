@@ -157,7 +157,7 @@ pub fn send(context: Context) {
         state.note_need_for_rank_zero(request.as_ref(), &given);
     }
     let origin = origin.unwrap_or_default();
-    let (group, per_task, cpu_bind) = (given.group, given.per_task, given.has_cpu_bind());
+    let (group, per_task, cpu_bind) = (given.group, given.per_task, given.cpu_bind);
     state.sent.push(Component { group, per_task, request, origin, cpu_bind });
 
     if client == Client::Srun {

@@ -55,7 +55,7 @@ fn each_fault_of_a_gpu_fails_the_parts_that_it_touches() {
         ("fast-clock", "fail check", "error check", "which cannot be right"),
         (
             "slow-kernels",
-            "fail rates",
+            "fail check rates",
             "error rates from GPU 1",
             "400 simulated GB/s, and the runtime 1000",
         ),
@@ -247,7 +247,9 @@ fn a_gpu_that_no_driver_brought_up_fails_unless_it_is_set_aside() {
     };
     for (vendor, device) in [(0x10de, 0x1db1), (0x1002, 0x740f)] {
         let report = with(vendor, device, None).report();
-        report.is("fail topology").has("error topology", "0000:43:00.0 is on the PCI bus, but");
+        report
+            .is("fail topology check")
+            .has("error topology", "0000:43:00.0 is on the PCI bus, but");
         with(vendor, device, Some("vfio-pci")).report().is("pass");
     }
     with(0x10de, 0x1db1, Some("nvidia")).report().is("warn topology");
@@ -261,10 +263,12 @@ fn a_lone_gpus_pcie_link_is_held_against_what_both_ends_support() {
     let node = Nvidia::new(&[""]);
     node.report().is("pass").has("ok check note", "speed not judged");
     node.set(0, "current_link_width", "8");
-    node.report().is("warn check").has("warning check", "8 GT/s x8 under load, 50%");
+    node.report()
+        .is("warn check")
+        .has("warning check", "8 GT/s x8 under load, 8.0 GB/s, expected 16");
     node.set(0, "current_link_width", "1");
     node.set(0, "current_link_speed", "2.5 GT/s PCIe");
-    node.report().is("fail check").has("error check", "2.5 GT/s x1 under load, 2%");
+    node.report().is("fail check").has("error check", "2.5 GT/s x1 under load, 0.25 GB/s");
     node.set(0, "../max_link_width", "1");
     node.set(0, "../max_link_speed", "2.5 GT/s PCIe");
     node.report().is("pass");

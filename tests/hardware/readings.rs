@@ -23,7 +23,7 @@ fn each_reading_shows_its_value_and_like_answers_share_a_row() {
         ("current_link_speed", &["[0,1,2] value 8.0 GT/s PCIe"]),
         ("aer_dev_correctable", &["[0] value TOTAL_ERR_COR 2", "[1,2] unsupported"]),
         ("../aer_rootport_total_err_fatal", &["[0,1] unsupported", "[2] value 0"]),
-        ("/dev/kmsg", &["[0,1,2] value 0 errors"]),
+        ("/dev/kmsg", &["[] value 0 errors"]),
     ] {
         assert_eq!(report.is("pass").reading(name), answers, "{name}");
     }
@@ -58,7 +58,7 @@ fn each_bad_state_that_nvml_tells_of_is_found() {
         ("omitted", 1, "fail readings", "the device of GPU 1"),
         ("links_down", 4, "fail check", "(GPU 0-1) has 2 NVLinks up one way, and 0"),
         ("remap_pending", 1, "warn check", "needs a reset"),
-        ("fabric_state", 1, "warn readings", "(GPU 1) is not in the NVSwitch fabric"),
+        ("fabric_state", 1, "warn check", "(GPU 1) still waits for the fabric manager"),
     ] {
         let node = Nvidia::new(&["", "", ""]);
         node.tree.write("dev/nvidia1", "");
@@ -136,10 +136,10 @@ fn grave_errors_fail_whether_from_before_the_run_or_during_it() {
     let node = Nvidia::new(&[""]);
     node.nvml.set(0, "ecc_uncorrected", 2);
     node.tree.write("dev/kmsg", "4,7,100,-;NVRM: Xid (PCI:0000:1b:00): 48, pid=1");
-    node.report().is("fail readings").has("error", "2 uncorrectable ECC").has("error", "Xid 48");
+    node.report().is("fail check").has("error", "ECC +2").has("error", "Xid 48");
     node.tree.write("dev/kmsg", "");
-    node.nvml.grow(0, "ecc_uncorrected", 1);
-    node.report().is("fail check").has("error check", "new uncorrectable errors");
+    node.nvml.set(0, "ecc_uncorrected", 0).grow(0, "ecc_uncorrected", 1);
+    node.report().is("fail check").has("error check", "has uncorrectable errors: ECC +");
     node.nvml.set(0, "ecc_uncorrected", 0).set(0, "remap_failed", 1);
     assert_eq!(
         node.report().is("fail check").reading("memory repairs"),
@@ -170,7 +170,7 @@ fn each_port_is_shown_with_its_state_and_its_gpus() {
     assert_eq!(report.reading("infiniband/mlx5_0/ports/1/counters/link_downed"), ["[] value 9"]);
     set("state", "1: DOWN");
     node.report()
-        .is("warn adapters")
+        .is("warn check adapters")
         .has("warning", "mlx5_0:1 at 0000:1c:00.0 is down")
         .has("warning", "of GPU 0");
     set("state", "");
@@ -181,7 +181,7 @@ fn each_port_is_shown_with_its_state_and_its_gpus() {
 fn a_recoverable_event_warns_and_a_fatal_pcie_error_fails() {
     let node = Nvidia::new(&[""]);
     node.tree.write("dev/kmsg", "4,7,100,-;NVRM: Xid (PCI:0000:1b:00): 54, pid=1");
-    node.report().is("warn readings").has("warning readings", "Xid 54");
+    node.report().is("warn check").has("warning check", "Xid 54");
     node.set(0, "aer_dev_fatal", "TOTAL_ERR_FATAL 1");
-    node.report().is("fail readings").has("error readings", "1 uncorrectable AER");
+    node.report().is("fail check").has("error check", "fatal +1");
 }

@@ -64,7 +64,7 @@ fn a_gpu_a_whole_node_and_what_is_absent_are_each_named_once() {
     for (options, expected) in [
         ("dgx1 --fault slow:3:0.5".to_owned(), "odd slow[3]"),
         (format!("dgx1 {everywhere}"), "odd every link at "),
-        (node.path("unwired").display().to_string(), "odd link[0]"),
+        (format!("{} --floor off", node.path("unwired").display()), "odd link[0]"),
         (node.path("seven").display().to_string(), "odd 7 GPUs, like nodes 8"),
         ("dgx1 --fault corrupt:0-1".to_owned(), "odd"),
     ] {

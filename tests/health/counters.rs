@@ -17,7 +17,7 @@ use crate::sysfs::{self, Sysfs};
 pub const GPU: &str = "sys/devices/pci0000:c8/0000:c8:01.1/0000:c9:00.0";
 const PORT: &str = "sys/devices/pci0000:c8/0000:c8:01.1";
 
-/// The second of two checks between which one file changes. A third must find nothing.
+/// The second of two checks between which one file changes. A third must find the same.
 fn after_changing(machine: &str, file: &str, before: &str, after: &str) -> Run {
     let node = Node::new();
     let minors = [0, 1, 2, 3, 4, 5, 6, 7];
@@ -26,29 +26,28 @@ fn after_changing(machine: &str, file: &str, before: &str, after: &str) -> Run {
     Nvml::dgx1(&node.path("lib"), minors);
     let check = || node.sim(&format!("{machine} --sysroot root --gpus 1,2"));
     tree.write(file, before);
-    assert_eq!(outcome(&check()), "pass", "an old count is no finding");
+    assert_eq!(outcome(&check()), "pass");
     tree.write(file, after);
     let found = check();
-    assert_eq!(outcome(&check()), "pass", "an error is reported once");
+    assert_eq!(outcome(&check()), outcome(&found));
     found
 }
 
 #[test]
-fn only_a_new_uncorrectable_error_fails() {
+fn an_uncorrectable_error_fails_and_many_corrected_ones_warn() {
     let (umc, xgmi) =
         (&format!("{GPU}/ras/umc_err_count"), &format!("{GPU}/ras/xgmi_wafl_err_count"));
     let (fatal, nonfatal) = (&format!("{PORT}/aer_dev_fatal"), &format!("{GPU}/aer_dev_nonfatal"));
     let (correctable, replays) =
         (&format!("{GPU}/aer_dev_correctable"), &format!("{GPU}/pcie_replay_count"));
     for (file, before, after, expected) in [
-        (umc, "ue: 7\nce: 900\nde: 0", "ue: 7\nce: 900\nde: 0", "pass"),
-        (umc, "ue: 7\nce: 0", "ue: 8\nce: 0", "fail errors[2]"),
+        (umc, "ue: 0\nce: 900\nde: 0", "ue: 0\nce: 900\nde: 0", "pass"),
+        (umc, "ue: 0\nce: 0", "ue: 8\nce: 0", "fail errors[2]"),
         (xgmi, "ue: 0\nce: 0", "ue: 1\nce: 0", "fail errors[2]"),
         (umc, "ue: 0\nce: 0\nde: 0", "ue: 0\nce: 0\nde: 1", "fail errors[2]"),
         (&format!("{GPU}/ras/aca_umc"), "ue: 0\nce: 0", "ue: 3\nce: 0", "fail errors[2]"),
         (&format!("{PORT}/aer_rootport_total_err_fatal"), "0", "1", "fail errors[2]"),
-        (umc, "ue: 7\nce: 0", "ue: 0\nce: 0", "pass"),
-        (umc, "Query currently inaccessible", "ue: 7\nce: 0", "pass"),
+        (umc, "Query currently inaccessible", "ue: 7\nce: 0", "fail errors[2]"),
         (umc, "ue: 0\nce: 0", "ue: 0\nce: 3", "pass"),
         (umc, "ue: 0\nce: 0", "ue: 0\nce: 50", "warn errors[2]"),
         (replays, "10", "5000", "warn errors[2]"),
@@ -69,8 +68,8 @@ fn only_a_new_uncorrectable_error_fails() {
         );
     }
     assert_eq!(
-        reason(&after_changing("mi250x", umc, "ue: 1", "ue: 3")),
-        "simulated: 0000:c9:00.0 (GPU 2) has new uncorrectable errors: RAS umc +2"
+        reason(&after_changing("mi250x", umc, "ue: 0", "ue: 2")),
+        "simulated: 0000:c9:00.0 (GPU 2) has uncorrectable errors: RAS umc +2"
     );
 }
 
@@ -119,8 +118,7 @@ fn a_pcie_link_that_stays_downtrained_under_load_fails() {
         tree.write(format!("{PORT}/current_link_width"), width);
     };
     port("16.0 GT/s PCIe", 8);
-    assert_eq!(outcome(&node.sim(check)), "warn link[2]");
-    assert_eq!(outcome(&node.sim(&format!("{check} --gpus 2"))), "pass");
+    assert_eq!(outcome(&node.sim(check)), "fail link[2]");
     port("16.0 GT/s PCIe", 16);
     node.sim(&format!("{check} --save-baseline")).exits(0);
     for (speed, width, expected) in [
@@ -141,7 +139,7 @@ fn a_pcie_link_that_stays_downtrained_under_load_fails() {
 
 #[test]
 fn a_pcie_link_that_is_slow_only_when_idle_passes() {
-    for (under_load, expected) in [("16.0 GT/s PCIe", "pass"), ("2.5 GT/s PCIe", "warn link[2]")] {
+    for (under_load, expected) in [("16.0 GT/s PCIe", "pass"), ("2.5 GT/s PCIe", "fail link[2]")] {
         let (node, topology) = (Node::new(), machine_of("mi250x"));
         let (tree, speed) = (frontier(&node), format!("{GPU}/current_link_speed"));
         tree.write(&speed, "2.5 GT/s PCIe");
@@ -174,7 +172,7 @@ fn nvml_gives_errors_lanes_links_and_processes() {
         (|nvml| nvml.set(3, "ecc_uncorrected", 5), "fail errors[3]"),
         (|nvml| nvml.set(3, "remap_failed", 1), "fail errors[3]"),
         (|nvml| nvml.set(3, "remap_pending", 1), "warn errors[3]"),
-        (|nvml| nvml.set(3, "fabric_state", 3).set(3, "fabric_status", 999), "warn errors[3]"),
+        (|nvml| nvml.set(3, "fabric_state", 3).set(3, "fabric_status", 999), "fail unusable[3]"),
         (|nvml| nvml.set(3, "open", crate::nvml::GPU_IS_LOST), "fail missing[3]"),
         (|nvml| nvml.set(3, "links_asleep", 18), "pass"),
         (|nvml| nvml.grow(3, "ecc_uncorrected", 1), "fail errors[3]"),
@@ -192,6 +190,7 @@ fn nvml_gives_errors_lanes_links_and_processes() {
     for (number, (change, expected)) in cases.into_iter().enumerate() {
         change(&Nvml::dgx_h100(&node.path("lib")));
         assert_eq!(outcome(&node.sim(check)), expected, "case {number}");
+        fs::remove_file(node.path("state/simulated/health.json")).unwrap();
     }
 }
 

@@ -11,7 +11,7 @@ fn a_gpu_whose_nvlinks_are_down_is_judged_by_its_like() {
     let run = node.check("--floor 60");
     assert_eq!(outcome(&run), "fail link[3]");
     assert!(reason(&run).ends_with("has 0 links to other GPUs, and like GPUs have 18"), "{run:?}");
-    assert_eq!(outcome(&node.check("--gpus 2,3")), "warn link[3]");
+    assert_eq!(outcome(&node.check("--gpus 2,3")), "fail link[3]");
     assert_eq!(outcome(&node.check("--gpus 0,1 --floor 60")), "pass");
 
     // Many nodes have no NVLinks in use at all.
@@ -57,7 +57,7 @@ fn most_like_links_being_slow_does_not_make_that_the_standard() {
 fn no_baseline_comes_from_a_link_that_is_unjudged_or_on_record_as_weak() {
     let (node, slow) = (Node::new(), "mi250x --gpus 0,1 --fault slow:0-1:0.2 --save-baseline");
     node.sim(slow).exits(3).says("(GPU 0-1) has no like link");
-    node.sim("mi250x --fault slow:0-1:0.2").exits(0);
+    node.sim("mi250x --fault slow:0-1:0.2").exits(1);
     node.sim(slow).exits(3).says("(GPU 0-1) is on record as weak");
     assert!(!node.path("state/simulated/baseline.json").exists());
 

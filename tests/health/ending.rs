@@ -97,7 +97,7 @@ fn a_driver_that_is_slow_to_start_is_no_hang() {
     Nvml::dgx1(&node.path("lib"), [0, 1, 2, 3, 4, 5, 6, 7]).delay("nvmlInit_v2", 600_000);
     let opening = node.sim("dgx1 --sysroot root --deadline 6");
     assert_eq!(outcome(&opening), "untested");
-    assert!(reason(&opening).contains("did not give its counters before the deadline"));
+    assert!(reason(&opening).contains("did not answer for NVML before the deadline"));
     let discovering = node.check("--json --sysroot root --deadline 4");
     assert_eq!(outcome(&discovering), "untested");
     assert!(reason(&discovering).contains("did not describe the node"));
@@ -137,7 +137,9 @@ fn what_is_left_at_the_deadline_goes_first_next_time() {
 fn checks_at_once_take_turns_on_a_gpu_and_lose_no_finding() {
     let node = Node::new();
     std::thread::scope(|scope| {
-        for options in ["0-3 --fault slow:0-1:0.4", "4-7 --fault slow:6-7:0.5", "2-5", "2-5"] {
+        for options in
+            ["0-3 --fault slow:0-1:0.4 --floor off", "4-7 --fault slow:6-7:0.5", "2-5", "2-5"]
+        {
             let node = &node;
             scope.spawn(move || node.sim(&format!("mi250x --gpus {options}")).exits(0));
         }
@@ -151,7 +153,7 @@ fn checks_at_once_take_turns_on_a_gpu_and_lose_no_finding() {
 fn a_gpu_that_another_check_keeps_is_busy_and_the_rest_are_tested() {
     let node = Node::new();
     let _held = Store::new(node.path("state/simulated")).lock("gpu-n1-2", Duration::ZERO).unwrap();
-    let run = node.sim("mi250x --fault corrupt:2-3 --fault slow:0-1:0.4 --deadline 9");
+    let run = node.sim("mi250x --fault corrupt:2-3 --fault slow:0-1:0.4 --floor off --deadline 9");
     assert_eq!(outcome(&run), "untested slow[0,1]");
     assert!(reason(&run).contains("(GPU 2): it is busy: another check holds it"));
 }

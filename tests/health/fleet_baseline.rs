@@ -41,7 +41,8 @@ fn a_silent_an_old_a_halved_and_a_slow_node_are_named() {
         let mut transfers = report["transfers"].as_array_mut().unwrap().iter_mut();
         transfers.find(|it| it["over_pcie"] == true).unwrap()["gbps"] = 1.into();
     };
-    let cases: [(&str, &dyn Fn(&mut Value), &str); 7] = [
+    type Edit<'a> = &'a dyn Fn(&mut Value);
+    let cases: [(&str, Edit, &str); 7] = [
         ("--expect a,b,c,d,e,f", &|_| (), "f: no report"),
         ("--max-age 2h", &|report| report["time"] = 1000.into(), "e: its report is too old"),
         ("", &|report| report["node_gpus"] = 4.into(), "e: 4 GPUs, like nodes 8"),

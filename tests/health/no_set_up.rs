@@ -163,9 +163,9 @@ fn the_bridge_to_the_nvswitches_and_smi_devices_are_not_judged() {
     }
     node.tree.write(format!("sys/devices/{}/vpd", path(0)), "SMDL=SW_MNG");
     for port in 2..4 {
-        ["current", "max"].map(|it| {
-            node.tree.write(format!("sys/devices/{}/{it}_link_speed", path(port)), "32.0 GT/s")
-        });
+        for it in ["current", "max"] {
+            node.tree.write(format!("sys/devices/{}/{it}_link_speed", path(port)), "32.0 GT/s");
+        }
     }
     assert_eq!(outcome(&node.check("--save-baseline")), "pass");
     node.tree.write(format!("sys/devices/{}/infiniband/mlx5_0/ports/1/state", path(0)), "1: DOWN");

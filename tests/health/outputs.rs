@@ -29,16 +29,19 @@ fn no_line_of_a_report_is_longer_than_srun_keeps_whole() {
     node.snapshot("wordy", "mi300x", |snapshot| {
         snapshot["gpus"][0]["model"] = json!("\"é\\".repeat(60))
     });
-    let run =
-        node.sim(&format!("wordy --node {} --fault slow:1:0.1 --fault busy:5", "n".repeat(128)));
+    let run = node.sim(&format!(
+        "wordy --node {} --fault slow:1:0.1 --floor off --fault busy:5",
+        "n".repeat(128)
+    ));
     assert_eq!(outcome(&run), "untested slow[1]");
     assert!(run.stdout.lines().all(|line| line.len() < 1000 && line.contains("\"node\":\"nnn")));
 }
 
 #[test]
 fn the_text_gives_the_verdict_first_and_then_each_cause() {
-    let run =
-        Node::new().check("--backend sim --topology mi250x --fault slow:0-1:0.4 --fault missing:7");
+    let run = Node::new().check(
+        "--backend sim --topology mi250x --fault slow:0-1:0.4 --floor off --fault missing:7",
+    );
     assert_eq!(
         run.exits(1).stdout,
         "fail: simulated: 0000:de:00.0 (GPU 7) is missing: the runtime does not show it (and 1 more)\n  \
@@ -66,7 +69,7 @@ fn sweep_replays_the_transfers_behind_a_finding() {
 #[test]
 fn prometheus_gets_the_verdict_the_findings_and_the_rates() {
     let node = Node::new();
-    node.sim("mi250x --fault slow:0-1:0.4 --prometheus check.prom").exits(0);
+    node.sim("mi250x --fault slow:0-1:0.4 --floor off --prometheus check.prom").exits(0);
     let text = node.read("check.prom");
     for line in [
         "# TYPE topobind_check_verdict gauge",

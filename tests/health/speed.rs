@@ -141,7 +141,7 @@ fn tries_that_the_deadline_cuts_short_fail_nothing() {
 }
 
 #[test]
-fn without_a_baseline_a_slow_host_link_only_warns() {
+fn without_a_baseline_a_slow_host_link_fails_by_its_like() {
     let topology = machine_of("mi300x");
     let (_, judgement) =
         examine(simulator(&topology, &[], 0), &with_floor(&topology, 0.6), |routes, round| {
@@ -149,6 +149,6 @@ fn without_a_baseline_a_slow_host_link_only_warns() {
             place.into_iter().for_each(|place| round.samples[place].0 = Sample::Rate(1.0));
             Ok(())
         });
-    assert_eq!(summary(&judgement), "warn slow[2]");
+    assert_eq!(summary(&judgement), "fail slow[2]");
     assert!(judgement.findings[0].text.starts_with("host link of "));
 }

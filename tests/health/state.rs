@@ -14,7 +14,7 @@ use topobind_node::weak_links;
 use crate::common::{self, PROGRAM, Run};
 use crate::support::{Node, machine_of, mutated, outcome};
 
-const SLOW: &str = "--json --backend sim --topology mi250x --fault slow:0-1:0.4";
+const SLOW: &str = "--json --backend sim --topology mi250x --fault slow:0-1:0.4 --floor off";
 
 fn with_state() -> Node {
     let node = Node::new();
@@ -126,7 +126,7 @@ fn root_takes_no_baseline_from_a_directory_that_users_can_write() {
     if common::root_or_skip() {
         let node = with_state();
         fs::set_permissions(node.path("state"), Permissions::from_mode(0o1777)).unwrap();
-        let run = node.check(&format!("{SLOW} --gpus 0,1 --floor 60")).says("others can write");
+        let run = node.check(&format!("{SLOW} --gpus 0,1")).says("others can write");
         assert_eq!(outcome(&run), "pass");
     }
 }

@@ -9,15 +9,15 @@ fn each_fault_has_its_verdict() {
         ("--fault corrupt:0-1", "fail corrupt[0,1]"),
         ("--fault missing:3", "fail missing[3]"),
         ("--fault busy:2", "untested"),
-        ("--fault busy:2 --fault slow:0-1:0.4", "untested slow[0,1]"),
+        ("--fault busy:2 --fault slow:0-1:0.6", "untested slow[0,1]"),
         ("--fault busy:2 --fault corrupt:0-1", "fail corrupt[0,1]"),
         ("--fault slow:0-1:0.76", "pass"),
         ("--fault slow:0-1:0.74", "warn slow[0,1]"),
-        ("--fault slow:0-1:0.01", "warn slow[0,1]"),
+        ("--fault slow:0-1:0.01 --floor off", "warn slow[0,1]"),
         ("--fault slow:0-1:0.61 --floor 60", "warn slow[0,1]"),
         ("--fault slow:0-1:0.59 --floor 60", "fail slow[0,1]"),
         ("--fault slow:0-1:0.8 --floor 85", "fail slow[0,1]"),
-        ("--fault slow:0-1:0.4 --fault slow:4-6:0.5", "warn slow[0,1] slow[4,6]"),
+        ("--fault slow:0-1:0.6 --fault slow:4-6:0.55", "warn slow[0,1] slow[4,6]"),
         ("--fault corrupt:0-1 --fault corrupt:0-2 --fault corrupt:0-6", "fail corrupt[0]"),
         ("--gpus 4-7 --fault corrupt:0-1 --fault missing:3 --fault hang:2", "pass"),
     ] {
@@ -115,6 +115,6 @@ fn a_fault_file_may_be_saved_by_any_editor() {
     for content in [text.as_bytes(), &utf16] {
         let node = Node::new();
         node.write("faults", content);
-        assert_eq!(outcome(&node.sim("mi250x --faults faults")), "fail missing[3] corrupt[0,1]");
+        assert_eq!(outcome(&node.sim("mi250x --faults faults")), "fail corrupt[0,1] missing[3]");
     }
 }

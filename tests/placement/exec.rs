@@ -153,7 +153,7 @@ fn torch_under_mpirun_gets_its_rank_in_the_job_and_a_place_to_meet() {
     let rank = |size: u32| {
         shell.run(&format!(
             "OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=2 OMPI_COMM_WORLD_RANK={} \
-             OMPI_COMM_WORLD_SIZE={size} $T exec $MI --bind topo:for=torch:mem=keep \
+             OMPI_COMM_WORLD_SIZE={size} $T exec $MI --bind topo:for=torch:gpus=1:mem=keep \
              sh -c 'echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $MASTER_ADDR'",
             size - 2
         ))
@@ -167,7 +167,7 @@ fn torch_under_mpirun_gets_its_rank_in_the_job_and_a_place_to_meet() {
 }
 
 /// A rank under `for=torch` that prints its place and where it meets the others.
-const TORCH_RANK: &str = "$T exec $MI --bind topo:for=torch:mem=keep \
+const TORCH_RANK: &str = "$T exec $MI --bind topo:for=torch:gpus=1:mem=keep \
     sh -c \"echo \\$RANK/\\$WORLD_SIZE \\$LOCAL_RANK/\\$LOCAL_WORLD_SIZE \\$MASTER_ADDR:\\$MASTER_PORT\"";
 
 #[test]

@@ -68,6 +68,7 @@ fn a_slow_link_warns_and_is_avoided_and_drains_only_below_the_floor() {
     };
     assert_eq!(pairs(), "0,1 2,3");
     drill.faults("slow:0-1:0.4");
+    drill.configure("floor=off");
     let slow = format!("simulated: {LINK_0_1} 60 GB/s, expected 150");
     assert_eq!(drill.admits("--gpus=8"), format!("warning: job 2: warn: {slow}"));
     assert!(["4,5 2,3", "6,7 2,3"].contains(&&*pairs()));

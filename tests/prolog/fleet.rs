@@ -21,7 +21,7 @@ fn compare_names_the_odd_node_of_a_cluster() {
             "srun -N3 --ntasks-per-node=1 --gpus-per-node=8 {option} ./task | topobind compare -"
         ));
         let expected = format!(
-            "n2: its own check: warn: simulated: {LINK_0_1} 60 GB/s, expected 150\n\
+            "n2: its own check: fail: simulated: {LINK_0_1} 60 GB/s, expected 150\n\
              n2: {LINK_0_1} 60 GB/s, like nodes 150\n\
              simulated: nodes that stand out: 1 of 3\n"
         );

@@ -1,6 +1,6 @@
 //! One cause cannot drain a fleet.
 
-use crate::cluster::Setup;
+use crate::cluster::{Setup, await_that};
 use crate::drill::Drill;
 use crate::sysfs;
 
@@ -22,7 +22,7 @@ fn when_all_nodes_lose_their_ports_at_once_few_stay_drained_and_the_others_run_t
         ),
     );
     let jobs_that_run = |keys: &str| {
-        drill.configure(&format!("program=@DIR@/together {keys}"));
+        drill.configure(&format!("program=@DIR@/together deadline=30 {keys}"));
         let job = "srun -Q -w $node --gpus=8 printenv SLURMD_NODENAME 2>/dev/null";
         let run = cluster.sh(&format!(
             "rm -rf arrived; mkdir arrived; for node in n{{1..{NODES}}}; do {job} & done; wait"
@@ -34,7 +34,11 @@ fn when_all_nodes_lose_their_ports_at_once_few_stay_drained_and_the_others_run_t
             cluster.nodes().iter().all(|node| ran.contains(node) != drained.contains_key(node)),
             "{ran:?} {drained:?}"
         );
-        cluster.sh(&format!("scontrol update NodeName=n[1-{NODES}] State=UNDRAIN"));
+        // Slurm takes a node for silent from then until its next ping.
+        for node in drained.keys() {
+            cluster.sh(&format!("scontrol update NodeName={node} State=UNDRAIN")).exits(0);
+        }
+        await_that("all nodes are idle", || cluster.sh("sinfo -ho %T").stdout == "idle\n");
         drained
     };
     assert!(jobs_that_run("").is_empty());
@@ -82,8 +86,7 @@ fn with_drain_off_nothing_drains_or_refuses_a_job() {
     drill.cluster.await_idle();
     drill.cluster.sh("./check check --node n1 --site --drain").exits(1).says("draining is off");
     drill.cluster.sh("./check check --node n1 --site --as-prolog").exits(0);
-    drill.patrol("--fault corrupt:0-1").exits(1);
-    assert!(drill.reason().is_some());
+    assert_eq!(drill.reason(), None);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use crate::drill::{Drill, LINK_0_1};
 #[test]
 fn it_drains_and_resumes_once_the_whole_node_passes() {
     let drill = Drill::start();
-    drill.patrol("--fault slow:0-1:0.4").exits(0);
+    drill.patrol("--fault slow:0-1:0.6").exits(0);
     assert_eq!(drill.reason(), None);
     drill.patrol("--fault slow:0-1:0.4 --floor 60").exits(1).says("the node is drained");
     let reason = Some(format!("topobind: simulated: {LINK_0_1} 60 GB/s, expected 150"));

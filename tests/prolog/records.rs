@@ -49,19 +49,23 @@ fn damage_that_a_check_by_hand_finds_holds_a_drained_node_too() {
     let drill = Drill::start();
     nvidia::Node::dgx1(&[(2, "missing")]).patrol(&drill).exits(1);
     nvidia::Node::dgx1(&[(1, "corrupt")]).check(&drill, "").exits(1);
-    nvidia::Node::dgx1(&[]).patrol(&drill).exits(0).says("stays drained: it had corrupt data");
+    nvidia::Node::dgx1(&[]).patrol(&drill).exits(1).says("keeps its reason");
 }
 
 #[test]
 fn damage_or_a_second_failure_waits_for_a_reboot_or_an_administrator() {
     let drill = Drill::start();
     let patrol = |traits: &[(usize, &str)]| nvidia::Node::dgx1(traits).patrol(&drill);
-    let reboot =
-        || drill.cluster.sh(r#"sed -i 's/"boot":"/&earlier-/g' topobind/drains.json"#).exits(0);
+    let reboot = || {
+        drill
+            .cluster
+            .sh(r#"sed -i 's/"boot":"/&earlier-/g' topobind/{drains,health}.json"#)
+            .exits(0)
+    };
 
     patrol(&[(1, "corrupt")]).exits(1);
-    patrol(&[]).exits(0).says("stays drained: it had corrupt data or an uncorrectable error");
-    assert!(status(&drill).stdout.contains("it takes a reboot and then a pass"));
+    patrol(&[]).exits(1);
+    assert!(status(&drill).stdout.contains("delivered wrong data"));
     reboot();
     patrol(&[]).exits(0).says("the node is resumed");
 
@@ -127,12 +131,12 @@ fn the_epilog_drains_for_an_error_of_the_job_that_has_just_ended() {
     assert_eq!(after(&drill, "-n1", "true"), "");
     assert_eq!(
         after(&drill, "--gpus=8", "true"),
-        "after job 2: pass: simulated: no new error on GPU 0-7"
+        "after job 2: pass: simulated: no error on GPU 0-7"
     );
     after(&drill, "--gpus=8", &format!("echo ue: 1 >{umc}"));
-    let reason = "topobind: simulated: 0000:d1:00.0 (GPU 4) after job 3 has new uncorrectable errors: RAS umc +1";
+    let reason = "topobind: simulated: 0000:d1:00.0 (GPU 4) after job 3 has uncorrectable errors: RAS umc +1";
     assert_eq!(drill.reason().as_deref(), Some(reason));
-    drill.patrol("").exits(0).says("stays drained: it had corrupt data or an uncorrectable error");
+    drill.patrol("").exits(1).says("the node keeps its reason");
 }
 
 #[test]
@@ -146,13 +150,12 @@ fn an_epilog_that_only_reports_never_drains_and_leaves_the_error_to_a_prolog_tha
     assert!(line.starts_with("after job 1: pass"), "{line}");
     let line = after(&drill, "-w n1 --gpus=8", &format!("echo ue: 1 >{umc}"));
     assert!(line.contains("after job 2: fail: ") && line.ends_with("as epilog=report"), "{line}");
-    assert!(after(&drill, "-w n1 --gpus=8", "true").starts_with("after job 3: pass"));
-    assert_eq!(drill.logged().iter().filter(|line| line.contains("RAS umc")).count(), 1);
+    assert!(after(&drill, "-w n1 --gpus=8", "true").starts_with("after job 3: fail"));
+
+    assert_eq!(drill.reason(), None);
 
     drill.configure("epilog=report");
-    after(&drill, "-w n1 --gpus=8", &format!("echo ue: 2 >{umc}"));
-    assert_eq!(drill.reason(), None);
-    assert!(drill.refuses("-w n1 --gpus=8").contains("after job 4 has new uncorrectable errors"));
+    assert!(drill.refuses("-w n1 --gpus=8").contains("after job 2 has uncorrectable errors"));
 }
 
 #[test]

@@ -88,7 +88,7 @@ fn the_user_of_a_requeued_job_can_see_why() {
     let drill = Drill::start();
     drill.faults("slow:0-1:0.3");
     drill.cluster.sh("sbatch -Q --hold --gpus=8 --wrap true; scontrol update JobId=1 AdminComment=site; scontrol release 1").exits(0);
-    let shown = || drill.cluster.sh("squeue -h -O State,AdminComment:300").stdout;
+    let shown = || drill.cluster.sh("squeue -h -O State,admin_comment:300").stdout;
     await_that("the job is back in the queue", || {
         drill.reason().is_some() && shown().starts_with("PENDING")
     });

@@ -30,7 +30,11 @@ fn facts_of_option(entry: &str) -> Vec<String> {
     let usage: Vec<&str> =
         entry.split([' ', ',']).filter(|it| !it.is_empty()).take_while(is_usage).collect();
     let value = if usage.iter().any(|word| word.starts_with('<')) { " VALUE" } else { "" };
-    let names: Vec<&str> = usage.into_iter().filter(|word| word.starts_with('-')).collect();
+    let names: Vec<&str> = usage
+        .into_iter()
+        .filter(|word| word.starts_with('-'))
+        .filter_map(|word| word.split('[').next())
+        .collect();
     let mut facts: Vec<String> = names.iter().map(|name| format!("{name}{value}")).collect();
     for label in ["possible values", "env", "alias"] {
         let Some((_, rest)) = entry.split_once(&format!("[{label}: ")) else { continue };

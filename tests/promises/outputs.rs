@@ -109,7 +109,7 @@ fn every_released_json_field_is_there_with_its_type() {
         (
             "status",
             format!(
-                "{{ {check} --state s --save-baseline --force; {check} --state s --fault slow:0-1:0.4; }} >/dev/null
+                "{{ {check} --state s --save-baseline --force; {check} --state s --fault slow:0-1:0.6; }} >/dev/null
                  PATH= topobind status --json --state s"
             ),
         ),

@@ -24,6 +24,10 @@ fn facts_of(cluster: &Cluster, name: &str, script: &str) -> Vec<String> {
         for (name, value) in &variables {
             if ANY_VALUE.contains(name) {
                 add(format!("{name} is set"));
+            } else if *name == "UCX_NET_DEVICES" {
+                // The machine's interfaces for TCP follow the ports.
+                let ports = Vec::from_iter(value.split(',').filter(|device| device.contains(':')));
+                add(format!("{name}={}", ports.join(",")));
             } else if NAMES.split(' ').any(|start| name.starts_with(start)) {
                 add(format!("{name}={value}"));
             }

@@ -53,9 +53,9 @@ fn advice_comes_from_the_first_node_and_a_fault_from_each_node_that_has_it() {
     let uneven = "-n7 -m arbitrary -w n1,n2,n2,n2,n3,n3,n3 --gpu-bind=topo:cores=30 true";
     assert_eq!(speakers_in("salloc -Q -N3 --exclusive --gpus-per-node=8", uneven, "cores"), "n2");
     cluster.sh("salloc -Q --no-shell -w n2 --gpus=7").exits(0);
-    let few =
-        "-w n1,n2 --ntasks-per-node=2 --gpus=4 --gpu-bind=topo:for=torch:cpus=keep:mem=keep true";
-    let run = cluster.sh(&format!("srun -Q {few}; scancel --me")).exits(0);
+    let few = "-n4 --overcommit --gpu-bind=topo:for=torch:cpus=keep:mem=keep true";
+    let job = "salloc -Q -N2 -w n1,n2 --gpus=4";
+    let run = cluster.sh(&format!("{job} srun -Q {few}; scancel --me")).exits(0);
     run.says("n2: LOCAL_RANK is not every task's own device");
 
     let mut node = topobind(["topo", "--topology", "dgx-h100", "--json"]).exits(0).json();

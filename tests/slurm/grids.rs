@@ -213,16 +213,15 @@ fn a_site_that_packs_its_nodes_keeps_its_counts() {
 
 #[test]
 fn nodes_that_slurm_does_not_keep_in_the_order_of_their_names_agree_on_rank_0_and_the_map() {
-    // Slurm 22.05 keeps the order of slurm.conf. Later releases sort it.
-    let edit = r"sed -i -E 's/^(NodeName=n(.) .*NodeAddr=)[^ ]*/\1n10\2/; /^NodeName=n1 /{h;d}; $G' \
-        slurm.conf";
-    let cluster = mi250x().nodes(3).env("PREPARE", edit).start();
+    // Slurm's table of nodes has the padded number first, and its host lists have it last.
+    let addresses = r"sed -i -E 's/^(NodeName=n([0-9]+) .*NodeAddr=)[^ ]*/\1n10\2/' slurm.conf";
+    let cluster = mi250x().nodes(3).env("NAMES", "n1 n2 n03").env("PREPARE", addresses).start();
     let job = "salloc -Q -N3 --exclusive --gpus-per-node=8 srun";
     let stock = cluster.tasks(&format!("{job} -n6 ./probe"));
     let order: Vec<&str> = stock.iter().step_by(2).map(|it| &*it.env["SLURMD_NODENAME"]).collect();
-    assert!(order == ["n2", "n3", "n1"] || cluster.release() > 2205, "{order:?}");
+    assert_eq!(order, ["n03", "n1", "n2"]);
 
-    let torch = "--gpu-bind=topo:for=torch:traffic=9x1";
+    let torch = "--gpu-bind=topo:for=torch:gpus=1:mem=keep:traffic=9x1";
     let tasks = cluster.tasks(&format!("{job} -n6 {torch}:grid=2x3 ./probe"));
     assert_eq!(hosts(&tasks), order.repeat(2).join(" "));
     all_have_the_true_map(&tasks);
@@ -236,9 +235,12 @@ fn nodes_that_slurm_does_not_keep_in_the_order_of_their_names_agree_on_rank_0_an
 #[test]
 fn under_a_frameworks_preset_the_last_dimension_stays_within_the_node() {
     let cluster = mi250x().nodes(4).start();
-    let nodes = |keys: &str| {
-        hosts(&cluster.tasks(&format!("{JOB} srun -n32 --gpu-bind=topo:grid=2x2x8{keys} ./probe")))
-    };
+    let nodes =
+        |keys: &str| {
+            hosts(&cluster.tasks(&format!(
+                "{JOB} srun -n32 --gpu-bind=topo:grid=2x2x8:mem=keep{keys} ./probe"
+            )))
+        };
     let whole_groups = ["n1", "n2", "n3", "n4"].map(|node| [node; 8].join(" ")).join(" ");
     assert_ne!(nodes(""), whole_groups);
     assert_eq!(nodes(":for=torch"), whole_groups);

@@ -45,7 +45,7 @@ fn a_step_or_job_that_a_bound_task_starts_keeps_nothing_of_ours() {
     let cluster = mi250x().nodes(2).gres(&gres).start();
     let step = "srun --overlap --cpu-bind=none -n2 --gpu-bind=single:1 ./probe";
     let job = "env -u SLURM_GPU_BIND -u SLURM_TRES_BIND sbatch -Q -W -w n2 -o job.out --gpus=2 --wrap ./probe; cat job.out";
-    for (keys, inner) in ["env=hip", "env=cuda:for=torch:mem=keep"]
+    for (keys, inner) in ["env=hip", "env=cuda:for=torch:gpus=1:cores=1:mem=keep"]
         .into_iter()
         .flat_map(|keys| [(keys, step), (keys, job)])
     {

@@ -120,7 +120,7 @@ fn exec(cluster: &Cluster) -> String {
            done; exit 1"#,
     );
     "--gpus-per-node=8 topobind exec --topology mi250x \
-     --bind topo:for=torch:cpus=keep:mem=keep sh meet"
+     --bind topo:for=torch:gpus=1:cpus=keep:mem=keep sh meet"
         .to_owned()
 }
 
@@ -145,8 +145,7 @@ fn exec_finds_rank_zero_in_any_layout_and_het_step() {
     }
     // Slurm's counts for the nodes are in another order than its numbers for them.
     let tasks = cluster.tasks(&format!("srun -Q {het}"));
-    let shares = tasks.iter().map(|task| task.env["TOPOBIND_GPUS"].split(',').count());
-    assert_eq!(Vec::from_iter(shares), [2, 2, 2, 2, 4, 4, 8]);
+    assert_eq!(crate::column(&tasks, "LOCAL_WORLD_SIZE"), "4 4 4 4 2 2 1");
 
     cluster.set_plugstack(&plugin_line("topology=mi250x"));
     let both = format!("srun -Q -w n3 {TORCH} {exec} : -w n1 {TORCH} {exec}");

@@ -69,7 +69,10 @@ fn on_dgx_h100_eight_mpi_ranks_get_the_eight_adapters_on_their_gpus_switches() {
         let step = format!("{environment} srun -n8 --gpu-bind=topo:for=mpi {task} | sort");
         let output = cluster.batch("--exclusive --gpus-per-node=8", &step).stdout;
         Vec::from_iter(
-            output.lines().filter_map(|line| line.strip_prefix("gpu ").map(str::to_owned)),
+            output
+                .lines()
+                .filter_map(|line| line.strip_prefix("gpu ")?.split(',').next())
+                .map(str::to_owned),
         )
     };
     let beside = [0, 3, 4, 5, 6, 9, 10, 11].iter().enumerate();

@@ -1,6 +1,7 @@
 //! The presets, and TransferBench's faults that they must not repeat.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::json;
@@ -20,7 +21,12 @@ fn list(options: &str) -> Vec<String> {
 fn rounds(options: &str) -> Vec<String> {
     let replay = tempfile::NamedTempFile::new().unwrap();
     sweep(&format!("{SIMULATED} {options} --replay {}", replay.path().display()), "").exits(0);
-    std::fs::read_to_string(replay).unwrap().lines().map(str::to_owned).collect()
+    replayed(replay.path())
+}
+
+fn replayed(path: &Path) -> Vec<String> {
+    let text = std::fs::read_to_string(path).unwrap();
+    text.lines().filter(|line| !line.starts_with('#')).map(str::to_owned).collect()
 }
 
 #[test]
@@ -153,7 +159,7 @@ fn transferbenchs_variables_do_what_the_flags_do() {
 
     let flags = settings.map(|(_, flag, value)| format!("--{flag} {value}")).join(" ");
     let expected = rounds(&format!("--preset rsweep --rand-bytes {flags}"));
-    assert_eq!(std::fs::read_to_string(replay).unwrap().lines().collect::<Vec<_>>(), expected);
+    assert_eq!(replayed(replay.as_ref()), expected);
     let all = expected.concat();
     assert!(
         expected.len() == 20

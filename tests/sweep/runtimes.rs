@@ -311,7 +311,7 @@ fn transfers_that_take_turns_are_together_no_faster_than_one_after_another() {
     let mut command = node.command(PROGRAM);
     command.env("GPU_MAX_HW_QUEUES", "1");
     let config = "3 4 (G0->G0->G1) (G0->G0->G2) (G0->G0->G3)";
-    let run = sweep_by(command, "--bytes 4M --warmups 1 --iterations 1", config).exits(0);
+    let run = sweep_by(command, "--bytes 4M --warmups 1 --iterations 1 -", config).exits(0);
     let rows = |word: &'static str| run.stdout.lines().filter(move |line| line.contains(word));
     let ms =
         |row: &str| row.split_whitespace().rev().find_map(|it| it.parse::<f64>().ok()).unwrap();

@@ -94,7 +94,7 @@ fn sysfs_gives_ports_and_a_stored_node_follows_them() {
     let directory = tempfile::tempdir().unwrap();
     let tree = sysfs::dgx1(directory.path(), [0, 1, 2, 3, 4, 5, 6, 7]);
     set_port(&tree, 0, "1: DOWN", "10 Gb/sec (4X SDR)");
-    set_port(&tree, 1, "4: ACTIVE", "100 Gb/sec (4X EDR)");
+    (1..4).for_each(|adapter| set_port(&tree, adapter, "4: ACTIVE", "100 Gb/sec (4X EDR)"));
     let mut node = live::discover(tree.root()).unwrap();
     assert_eq!(nics(&node), "mlx5_1 mlx5_1 mlx5_1 mlx5_1 mlx5_2 mlx5_2 mlx5_3 mlx5_3");
     let (adapter, port) = (&node.adapters()[1], node.adapters()[1].ports[0]);

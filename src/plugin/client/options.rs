@@ -45,6 +45,8 @@ pub(super) struct Given {
     pub per_task: Option<usize>,
     /// `--gres=none`.
     pub declines_gpus: bool,
+    /// Whether the user has said which CPUs the tasks get.
+    pub cpu_bind: bool,
     /// `None` on an unknown release of Slurm.
     parsed: Option<Parsed>,
 }
@@ -69,6 +71,7 @@ impl Given {
             implied: None,
             per_task: None,
             declines_gpus: false,
+            cpu_bind: binds_cpus(scan, place),
             parsed: None,
         };
         let Some(parsed) = Parsed::find() else {
@@ -130,28 +133,20 @@ impl Given {
         self.parsed.as_ref().is_some_and(|parsed| !parsed.is_set(c"accel-bind"))
     }
 
-    /// Whether the user has said which CPUs the tasks get. The masks that Slurm has exported to an
-    /// outer task are not the user's word, nor is a mere `verbose`.
-    pub(super) fn has_cpu_bind(&self) -> bool {
-        let parsed = self.parsed.as_ref().filter(|parsed| parsed.is_set(c"cpu-bind"));
-        let Some(value) = parsed.and_then(|parsed| parsed.get(c"cpu-bind")) else { return false };
-        let is_inherited = own_variable("SLURM_CPU_BIND_TYPE").is_some()
-            && own_variable("SLURM_CPU_BIND").as_ref() == Some(&value);
-        let is_verbosity = |word: &str| ["v", "verbose", "q", "quiet"].contains(&word);
-        !is_inherited && !value.to_ascii_lowercase().split(',').all(is_verbosity)
-    }
-
     /// Keeps Slurm out of the way of `topo`. Under a binding that it only implied, a device cgroup
     /// would lock each task to Slurm's pick.
     pub(super) fn make_way(&self) {
         let Some(parsed) = &self.parsed else { return };
-        let has_shards = match parsed.get(c"gres") {
+        let may_have_shards = match parsed.get(c"gres") {
             Some(gres) => gres.contains("shard") || gres.contains("mps"),
-            None => own_variable("SLURM_SHARDS_ON_NODE").is_some() || is_in_mps_job(),
+            // The shell of `salloc` has no variable that tells what its job holds.
+            None => [c"gpus", c"gpus-per-node", c"gpus-per-socket", c"gpus-per-task"]
+                .iter()
+                .all(|it| parsed.get(it).is_none()),
         };
         // Under `none`, 22.05 crashes tasks that hold shards or MPS. Later releases have `--tres-bind`,
         // which a reset would take the shards' own binding from.
-        if has_shards && parsed.get(c"tres-bind").is_none() {
+        if may_have_shards && parsed.get(c"tres-bind").is_none() {
             parsed.reset(c"gpu-bind");
         }
         if self.implied.is_none() {
@@ -164,11 +159,19 @@ impl Given {
     }
 }
 
-/// Slurm gives a job that holds MPS this variable, and no count of GPUs.
-fn is_in_mps_job() -> bool {
-    own_variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").is_some()
-        && own_variable("SLURM_JOB_ID").is_some()
-        && own_variable("SLURM_GPUS_ON_NODE").is_none()
+/// Slurm keeps only the list of a parsed `--cpu-bind`, so its text is read. The masks that Slurm has
+/// exported to an outer task are not the user's word, nor is a mere `verbose`.
+fn binds_cpus(scan: &Scan, place: usize) -> bool {
+    let typed =
+        scan.cpu_binds.iter().rfind(|(component, _)| *component == place).map(|it| it.1.clone());
+    let exported = own_variable("SLURM_CPU_BIND_TYPE")
+        .map(|kind| kind + &own_variable("SLURM_CPU_BIND_LIST").unwrap_or_default());
+    let is_users = |text: &String| {
+        exported.as_ref().is_none_or(|own| text.split_once(',').is_none_or(|it| it.1 != own))
+    };
+    let is_verbosity = |word: &str| ["", "v", "verbose", "q", "quiet"].contains(&word);
+    let text = typed.or_else(|| own_variable("SLURM_CPU_BIND").filter(is_users));
+    text.is_some_and(|text| !text.to_ascii_lowercase().split(',').all(is_verbosity))
 }
 
 /// Where a release has both options, it folds the GPU one into the TRES one.

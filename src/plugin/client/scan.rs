@@ -121,6 +121,8 @@ pub struct Found {
 #[derive(Debug, Default)]
 pub struct Scan {
     pub bindings: Vec<Found>,
+    /// Each `--cpu-bind`, with its component.
+    pub cpu_binds: Vec<(usize, String)>,
     /// Whether `--gpu-topo` is among the options.
     pub has_option: bool,
     /// The word at which the options of the last component end: the program or script.
@@ -157,6 +159,9 @@ impl Scan {
                 "tres-bind" => {
                     self.bindings.push(Found { form: Form::Tres, word, start, component })
                 }
+                "cpu-bind" | "cpu_bind" => self
+                    .cpu_binds
+                    .push((component, words[word].get(start..).unwrap_or_default().to_owned())),
                 OPTION => self.has_option = true,
                 _ => {}
             }

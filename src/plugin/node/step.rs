@@ -148,7 +148,8 @@ fn obstacle(call: &Call, variables: &StepVariables, asks: bool) -> Option<Obstac
     } else if call.program().is_some_and(|program| daemons::includes(&program)) {
         Some(Obstacle::Daemon)
     } else if call.var("SLURM_SHARDS_ON_NODE").is_some()
-        || variables.count() == 0 && call.var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").is_some()
+        // Slurm gives MPS on one GPU of a node. With more, the variable is the user's own.
+        || variables.count() <= 1 && call.var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").is_some()
     {
         Some(Obstacle::Shards)
     } else if variables.count() == 0 {

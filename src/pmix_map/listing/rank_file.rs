@@ -36,7 +36,10 @@ pub(super) fn read<'a>(
         let host = host(&mut line);
         // `+n2` is the allocation's node 2, counted from 0.
         let mut name = host;
-        if name.eat_word("+n") != is_number(name.rest) || name.rest.is_empty() {
+        if name.eat_word("+n") != is_number(name.rest)
+            || name.rest.is_empty()
+            || name.rest.starts_with('+')
+        {
             return Err(host.error("expected a host name, or a node of the job such as +n0"));
         }
         // The slots are the rank's cores, which a map does not hold.

@@ -81,8 +81,20 @@ impl Controller {
 
     /// Adds to a job's `AdminComment`, which its user can read and not change.
     pub fn comment(&self, job: u32, text: &str, until: Instant) -> Result<(), ControllerError> {
-        let (job, comment) = (format!("JobId={job}"), format!("AdminComment+={text}"));
-        self.scontrol.ask(&["update", &job, &comment], until).map(drop)
+        // Among the lines of `scontrol show job`, a user could forge this one.
+        let asked = [
+            "--noheader",
+            "--states=all",
+            &format!("--jobs={job}"),
+            "--Format=admin_comment:65000",
+        ];
+        let shown = self.scontrol.squeue().ask(&asked, until)?;
+        let known =
+            shown.lines().next().map(str::trim).filter(|known| !["", "(null)"].contains(known));
+        let comment = Vec::from_iter(known.into_iter().chain([text])).join("; ");
+        self.scontrol
+            .ask(&["update", &format!("JobId={job}"), &format!("AdminComment={comment}")], until)
+            .map(drop)
     }
 
     pub fn update(&self, settings: &[&str], until: Instant) -> Result<(), ControllerError> {

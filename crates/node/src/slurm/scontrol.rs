@@ -43,6 +43,11 @@ impl Scontrol {
         Self::find(slurm_conf, &std::env::var_os("PATH").unwrap_or_default())
     }
 
+    /// The `squeue` beside it.
+    pub(super) fn squeue(&self) -> Self {
+        Self { program: self.program.with_file_name("squeue"), ..self.clone() }
+    }
+
     /// The numbers of Slurm's version, such as 23, 2 and 7.
     pub fn version(&self, until: Instant) -> Result<Vec<u32>, ControllerError> {
         let text = self.ask(&["--version"], until)?;

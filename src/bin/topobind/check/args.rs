@@ -185,7 +185,7 @@ impl Args {
         config.check_sources().map_err(Failure::usage)?;
         self.node.default_to(config.topology);
         self.state.get_or_insert(config.state);
-        self.floor.get_or_insert(Floor(config.floor));
+        self.floor = self.floor.or((!self.force).then_some(Floor(config.floor)));
         self.baseline = self.baseline.take().or(config.baseline);
         self.max_drained.get_or_insert(config.max_drained);
         self.site_policy = config.policy;
@@ -194,9 +194,9 @@ impl Args {
         Ok(())
     }
 
-    /// In percent.
+    /// In percent. `--force` is for links that are slow by design, however slow.
     pub fn floor(&self) -> Option<f64> {
-        self.floor.map_or(Some(DEFAULT_FLOOR), |Floor(percent)| percent)
+        self.floor.map_or((!self.force).then_some(DEFAULT_FLOOR), |Floor(percent)| percent)
     }
 
     pub fn may_drain(&self) -> bool {

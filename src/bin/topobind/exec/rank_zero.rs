@@ -42,7 +42,9 @@ pub fn is_het() -> bool {
 }
 
 fn of_group(name: &str, group: u32) -> Option<String> {
-    own_variable(&format!("{name}_HET_GROUP_{group}"))
+    ["HET", "PACK"]
+        .into_iter()
+        .find_map(|kind| own_variable(&format!("{name}_{kind}_GROUP_{group}")))
 }
 
 fn follows_switches() -> bool {

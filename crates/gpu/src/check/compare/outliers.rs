@@ -186,7 +186,8 @@ impl<'a> FleetStatistics<'a> {
         let lacks = |series: &&u32| node.rates.binary_search_by_key(*series, |x| x.0).is_err();
         let lost = usual.into_iter().flatten().filter(lacks).map(|series| self.link(*series));
         // A link that the node measured with another executor is there.
-        let listed: BTreeSet<Subject> = node.rates.iter().map(|x| self.link(x.0)).collect();
+        let wired = node.rates.iter().filter(|x| !self.fleet.series.values[x.0 as usize].over_pcie);
+        let listed: BTreeSet<Subject> = wired.map(|x| self.link(x.0)).collect();
         let lost: BTreeSet<Subject> = lost.filter(|link| !listed.contains(link)).collect();
         let finding = |(who, _): (Subject, _)| {
             let what = if matches!(who, Subject::Gpu(_)) {
@@ -197,7 +198,10 @@ impl<'a> FleetStatistics<'a> {
             let text = format!("{} {what} like nodes have", who.name(|gpu| node.pci(gpu)));
             Finding::new(Kind::Link, who, false, &text)
         };
-        blame(&lost, &links.keys().copied().collect()).into_iter().map(finding).collect()
+        blame(&lost, &links.keys().copied().filter(|link| listed.contains(link)).collect())
+            .into_iter()
+            .map(finding)
+            .collect()
     }
 
     /// Fewer GPUs than the usual number. Several nodes that are far short of it are of another kind.
@@ -237,13 +241,21 @@ impl<'a> FleetStatistics<'a> {
     fn examine(&self, node: &Node, links: &BTreeMap<Subject, Rates>, threshold: f64) -> OddNode {
         // Copies over PCIe share their paths, and so vary more.
         let is_slow = |it: Rates| it.share() < if it.2 { threshold * threshold } else { threshold };
-        let (slow, well): (BTreeSet<Subject>, _) =
+        let (slow, mut well): (BTreeSet<Subject>, _) =
             links.keys().partition(|link| is_slow(links[link]));
+        well.retain(|link| !links[link].2);
         let mut whole = self.short_of_gpus(node);
         let mut findings = self.lost(node, links);
+        // Copies that go another way for want of a link are slow for that cause.
+        let is_explained = |link: &Subject| {
+            findings.iter().any(|it| matches!(it.subject, Subject::Gpu(gpu) if link.touches(gpu)))
+        };
+        let slow: BTreeSet<Subject> =
+            slow.into_iter().filter(|link| !links[link].2 || !is_explained(link)).collect();
         findings.extend(self.ports(node, threshold));
         if well.is_empty() && slow.len() > 2 {
-            let best = links.values().map(|rates| rates.share()).fold(0.0, f64::max);
+            let best =
+                slow.iter().map(|link| links[link]).map(|rates| rates.share()).fold(0.0, f64::max);
             whole =
                 Some(format!("every link at {:.0}% or less of like nodes", 100.0 * rounded(best)));
         } else {

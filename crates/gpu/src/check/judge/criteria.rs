@@ -172,7 +172,13 @@ impl<'a> Criteria<'a> {
             let own = self.rate(trial)?;
             let others =
                 fastest[&self.class(trial)].iter().filter(|(route, _)| *route != trial.route);
-            let like = others.take(2).last().map(|(_, gbps)| *gbps);
+            // A link's other direction can show that it is slow, but not that it is well.
+            let has_like = others.clone().any(|(route, _)| route.link() != trial.route.link());
+            let like = others
+                .take(2)
+                .last()
+                .map(|(_, gbps)| *gbps)
+                .filter(|gbps| has_like || self.is_slow(own / gbps));
             let route = between_packages(self.topology, trial.route);
             let Some(recorded) = self.baseline.rate(self.topology, route, trial.executor) else {
                 return Some(Expected { gbps: like?, basis: Basis::LikeLinks });

@@ -110,7 +110,7 @@ impl Judge<'_> {
             ));
         }
         for (severity, what) in lost {
-            if is_intended && !(criteria.whole_node && !criteria.baseline.vanished.is_empty()) {
+            if is_intended && (!criteria.whole_node || criteria.baseline.vanished.is_empty()) {
                 self.result.notes.push(format!("the node {what}"));
             } else if before.is_starting() && present == 0 {
                 self.too_early(Subject::Node, &what);

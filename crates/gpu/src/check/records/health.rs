@@ -225,7 +225,7 @@ impl Health {
             (event.part, event.fault.severity) == (part, severity) && !event.counts.is_empty()
         };
         let earlier = self.events.extract_if(.., is_earlier).next();
-        let job = earlier.as_ref().map_or(job, |earlier| earlier.job);
+        let job = job.or(earlier.as_ref().and_then(|earlier| earlier.job));
         counters::add(&mut rises, earlier.map(|earlier| earlier.counts).unwrap_or_default());
         self.add(part, uncorrectable(severity, &rises), rises, job);
     }

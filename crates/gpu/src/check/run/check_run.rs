@@ -212,12 +212,21 @@ impl<'a> CheckRun<'a> {
         let topology = self.criteria.topology;
         let health = self.check.revise(self.health.take(), change);
         self.standing = health.standing(topology, readings, self.sees_all);
-        let is_read =
-            |gpu: &GpuIndex| readings.gpus.keys().any(|read| topology.same_package(*read, *gpu));
-        let is_ours = |error: &&StandingError| {
-            error.subject.gpus().is_empty() || error.subject.gpus().iter().any(is_read)
+        let read = |gpu: GpuIndex| {
+            readings.gpus.keys().copied().find(|read| topology.same_package(*read, gpu))
         };
-        self.evidence.errors = self.standing.iter().filter(is_ours).cloned().collect();
+        let ours = |error: &StandingError| {
+            let subject = match error.subject {
+                Subject::Gpu(gpu) => Subject::Gpu(read(gpu)?),
+                Subject::HostLink(gpu) => Subject::HostLink(read(gpu)?),
+                Subject::Link(a, b) => read(a)
+                    .or(read(b))
+                    .map(|_| Subject::Link(read(a).unwrap_or(a), read(b).unwrap_or(b)))?,
+                subject => subject,
+            };
+            Some(StandingError { subject, ..error.clone() })
+        };
+        self.evidence.errors = self.standing.iter().filter_map(ours).collect();
         self.evidence.ports_once_up = health.ports_once_up();
         self.health = Some(health);
     }

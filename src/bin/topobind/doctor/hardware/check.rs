@@ -2,17 +2,13 @@
 
 use std::time::Instant;
 
-use topobind_gpu::check::judge::criteria::SLOW;
-use topobind_gpu::check::report::{self, Kind, TransferEntry, rate};
-use topobind_gpu::check::run::Described;
+use topobind_gpu::check::report::{self, TransferEntry, rate};
 use topobind_gpu::check::run::scope::{Trigger, host_name};
-use topobind_gpu::check::run::{BaselineUse, Check, CheckRun, Monitor};
+use topobind_gpu::check::run::{BaselineUse, Check, CheckRun, Described, Monitor};
 use topobind_gpu::check::subject::Subject;
 use topobind_gpu::sweep::Setup;
 use topobind_node::deadlines::DEFAULT_DEADLINE;
-use topobind_node::sys::tree::Entry;
 use topobind_node::topology::Topology;
-use topobind_node::topology::live::pci::Bus;
 use topobind_node::verdict::{DEFAULT_FLOOR, Policy, Verdict};
 
 use super::{Node, REPORT_IT, Report};

@@ -1,7 +1,7 @@
 //! Each thing that the health check reads of a GPU from sysfs, the kernel's log and NVML.
 
 use serde::Serialize;
-use topobind_gpu::check::reading::{Answer, Item, Readings, Severity, Source};
+use topobind_gpu::check::reading::{Answer, Item, Readings, Source};
 use topobind_gpu::check::run::sensors::SensorConfig;
 use topobind_gpu::sweep::links::packages;
 use topobind_node::topology::GpuIndex;
