@@ -97,14 +97,13 @@ impl Assignment {
 
 /// Under Slurm, the variables that replace its account of the CPUs once the plan has moved a task.
 /// They are the same for all tasks and grow with their number, so they are made once.
-pub fn slurm_cpu_variables(plan: &Plan, var: &dyn Fn(&str) -> Option<String>) -> Variables {
+pub fn slurm_cpu_variables(plan: &Plan) -> Variables {
     if !plan.moves_a_task {
         return Variables::new();
     }
     let masks = Vec::from_iter(plan.tasks.iter().map(|task| task.cpus.to_mask())).join(",");
-    let verbosity = var("SLURM_CPU_BIND_VERBOSE").filter(|word| word == "verbose");
-    let whole = format!("{},mask_cpu:{masks}", verbosity.as_deref().unwrap_or("quiet"));
-    let values = [whole, "mask_cpu:".to_owned(), masks].map(Some);
+    // A nested srun would take the first for its own --cpu-bind.
+    let values = [None, Some("mask_cpu:".to_owned()), Some(masks)];
     SLURM_CPU_VARIABLES.map(str::to_owned).into_iter().zip(values).collect()
 }
 

@@ -55,8 +55,9 @@ mod work;
 pub use crate::pmix_map::grid::{GridError, Shape};
 pub use adapters::list_allows;
 pub use advice::{is_remote, is_split, numa_nodes};
+#[cfg(feature = "spank")]
 pub(crate) use frameworks::variables_alone;
-pub use frameworks::{LOOPBACK, first_port, port_of_step};
+pub use frameworks::{LOOPBACK, last_port, port_of_step};
 pub use inherited::TORCH_VARIABLES;
 pub(crate) use inherited::{left_by_outer_step, may_add};
 pub use keys::{Cores, Cpus, Env, Memory, Nic, Preset, View, Weights};

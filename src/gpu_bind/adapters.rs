@@ -9,7 +9,7 @@ use topobind_node::topology::{
 use super::Step;
 use super::environment::{Variables, list};
 use super::inherited::{
-    CRAY_MAPPING, CRAY_MPICH, CRAY_POLICY, CXI_DEVICES, Inherited, MAPPED, UCX_DEVICES,
+    CRAY_MAPPING, CRAY_MPICH, CRAY_POLICY, CXI_DEVICES, Inherited, MAPPED, SLURM_MPI, UCX_DEVICES,
 };
 
 /// Every task gets Cray MPICH's list of all tasks, so it is left out for more than this.
@@ -50,7 +50,12 @@ impl<'a> Ports<'a> {
             fault: None,
         };
         if ports.chosen.iter().any(Vec::is_empty) {
-            let note = format!("no adapter was chosen: {}", why_none(adapters, inherited));
+            let cause = if network.is_in_doubt {
+                "with the ports that are down, another fabric would be the best".to_owned()
+            } else {
+                why_none(adapters, inherited)
+            };
+            let note = format!("no adapter was chosen: {cause}");
             let has_lost_port = |adapter: &Adapter| {
                 let is_down = |port: &&Port| port.state == Some(PortState::Down);
                 adapter
@@ -81,7 +86,8 @@ impl<'a> Ports<'a> {
             notes.push(format!("{CRAY_MAPPING} is not set for over {MOST_MAPPED_TASKS} tasks"));
         } else if step.one_of.is_none() && !is_set(CXI_DEVICES) {
             self.cray_mapping = Some(self.mapping());
-            self.narrows_cxi = !is_set(CRAY_MPICH);
+            self.narrows_cxi =
+                !is_set(CRAY_MPICH) && step.inherited.get(SLURM_MPI) != Some("cray_shasta");
         }
     }
 
@@ -141,11 +147,11 @@ fn other_devices(adapters: &[Adapter], step: &Step) -> Vec<String> {
     let given = step.inherited.get(UCX_DEVICES).unwrap_or("all");
     let (items, excludes) = items(given);
     if excludes || items.clone().any(|item| item == "all") {
-        let is_left = |name: &&String| !excludes || items.clone().all(|item| item != name.as_str());
+        let is_left = |name: &&String| !excludes || !items.clone().any(|item| matches(item, name));
         return step.interfaces.iter().filter(is_left).cloned().collect();
     }
     let is_port = |item: &str| {
-        let is_named = |it: &Adapter| item.split(':').next() == Some(it.name.as_str());
+        let is_named = |it: &Adapter| matches(item.split(':').next().unwrap_or(item), &it.name);
         adapters.iter().any(|it| it.kind != AdapterKind::Other && it.cxi.is_none() && is_named(it))
     };
     // No device has a semicolon in its name, and the record of the lists is divided at one.
@@ -157,6 +163,18 @@ fn other_devices(adapters: &[Adapter], step: &Step) -> Vec<String> {
 fn items(list: &str) -> (impl Iterator<Item = &str> + Clone, bool) {
     let excluded = list.trim().strip_prefix('^');
     (excluded.unwrap_or(list).split(',').map(str::trim), excluded.is_some())
+}
+
+/// Whether an item is the name, or has it in a range such as `mlx5_[0-3]`, which UCX knows from 1.22.
+fn matches(item: &str, name: &str) -> bool {
+    let in_range = || {
+        let (prefix, rest) = item.split_once('[')?;
+        let (range, suffix) = rest.split_once(']')?;
+        let (first, last) = range.split_once('-')?;
+        let number: u32 = name.strip_prefix(prefix)?.strip_suffix(suffix)?.parse().ok()?;
+        Some((first.parse().ok()?..=last.parse().ok()?).contains(&number))
+    };
+    in_range().unwrap_or(item == name)
 }
 
 /// Whether a library can be told to use the port, and the list that it was given leaves it that.
@@ -176,7 +194,8 @@ pub fn list_allows(list: &str, adapter: &Adapter, port: &Port) -> bool {
     let is_named = |item: &str| {
         let (name, number) = item.split_once(':').map_or((item, None), |(a, b)| (a, Some(b)));
         let known = adapter.cxi.as_deref().unwrap_or(&adapter.name);
-        item == "all" || name == known && number.is_none_or(|it| it.parse() == Ok(port.number))
+        item == "all"
+            || matches(name, known) && number.is_none_or(|it| it.parse() == Ok(port.number))
     };
     let (mut items, excludes) = items(list);
     items.any(is_named) != excludes

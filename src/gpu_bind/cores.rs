@@ -309,7 +309,9 @@ fn due(topology: &Topology, step: &Step, request: &Request) -> (Option<Cores>, u
     if own >= asked.unwrap_or(1) && (asked.is_some() || held == step.pool()) {
         (None, 0)
     } else {
-        (request.cores, own.max(asked.unwrap_or(0)))
+        let shared =
+            if request.resolved.is_default { held.len() / step.tasks.len().max(1) } else { 0 };
+        (request.cores, (if is_divided { own } else { shared }).max(asked.unwrap_or(0)))
     }
 }
 

@@ -19,10 +19,11 @@ pub fn port_of_step(job: u32, step: u32) -> u16 {
     (PORTS.start + seed % (PORTS.end - PORTS.start)) as u16
 }
 
-/// The first of the ports that Slurm has reserved for a step, such as `12000-12003,12007`.
+/// The last of the ports that Slurm has reserved for a step, such as `12000-12003,12007`. Cray's PMI
+/// takes the first.
 #[doc(hidden)]
-pub fn first_port(reserved: &str) -> Option<u16> {
-    reserved.split([',', '-']).next()?.parse().ok()
+pub fn last_port(reserved: &str) -> Option<u16> {
+    reserved.rsplit([',', '-']).next()?.parse().ok()
 }
 
 /// Sets the variables of a preset for a local task, which already has those of its GPUs.
@@ -57,6 +58,7 @@ pub(super) fn apply(preset: Preset, step: &Step, task: usize, env: &mut Variable
 
 /// A preset's variables for the only task of a step that has no plan. `devices` are the ordinals of
 /// its own GPUs among those that it sees.
+#[cfg(feature = "spank")]
 pub(crate) fn variables_alone(preset: Preset, step: &Step, devices: Option<String>) -> Variables {
     let mut env = Variables::from([("TOPOBIND_DEVICES", devices)]);
     apply(preset, step, 0, &mut env);

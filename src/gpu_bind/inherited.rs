@@ -13,6 +13,8 @@ pub(super) const CRAY_MAPPING: &str = "MPICH_OFI_NIC_MAPPING";
 pub(super) const MAPPED: &str = "USER";
 /// Cray MPICH's environment module sets it.
 pub(super) const CRAY_MPICH: &str = "CRAY_MPICH_VERSION";
+/// It shows Cray MPICH too, which starts through a PMI of its own.
+pub(super) const SLURM_MPI: &str = "SLURM_MPI_TYPE";
 pub(super) const MASTER_ADDR: &str = "MASTER_ADDR";
 pub(super) const MASTER_PORT: &str = "MASTER_PORT";
 
@@ -34,7 +36,7 @@ const STEERING: [&str; 6] =
 const OVERWRITTEN: [&str; 5] =
     ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "JAX_LOCAL_DEVICE_IDS"];
 
-/// The values that the user or the site gave the [`STEERING`] variables, and [`CRAY_MPICH`].
+/// The values that the user or the site gave the [`STEERING`] variables, and those that show the MPI.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Inherited(Vec<(&'static str, String)>);
 
@@ -45,8 +47,10 @@ impl Inherited {
             Some((_, value)) => value.clone(),
             None => var(name),
         };
-        let values =
-            STEERING.into_iter().chain([CRAY_MPICH]).filter_map(|name| Some((name, given(name)?)));
+        let values = STEERING
+            .into_iter()
+            .chain([CRAY_MPICH, SLURM_MPI])
+            .filter_map(|name| Some((name, given(name)?)));
         Self(values.filter(|(_, value)| !value.trim().is_empty()).collect())
     }
 

@@ -205,12 +205,15 @@ fn build(
             ports: Vec::new(),
         });
     }
+    let idle = advice::idle_gpus(request, gpus.len(), taken);
     if let Some(shares) = shares {
-        plan.advice = advice::after_dealing(topology, &plan.tasks, || shares.near_cores(&own));
+        // Where GPUs are idle, the line about them names the cure.
+        plan.advice = advice::after_dealing(topology, &plan.tasks, || shares.near_cores(&own))
+            .filter(|_| idle.is_none());
         plan.notes.extend(shares.shortfall);
     }
     plan.notes.extend(request.resolved.overruled.iter().cloned());
-    plan.notes.extend(advice::idle_gpus(request, gpus.len(), taken));
+    plan.notes.extend(idle);
     plan.notes.extend(advice::single_cores(topology, request, &plan.tasks));
     plan.add_memory(topology, request.mem.unwrap_or_default());
     plan.add_variables(topology, request, step);

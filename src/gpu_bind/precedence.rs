@@ -16,6 +16,8 @@ use super::{Cores, Cpus, Memory, Preset, Request, View};
 pub struct LauncherOptions {
     /// `-c`, in CPUs.
     pub cpus_per_task: Option<usize>,
+    /// A task's even share of the CPUs that `--cpus-per-gpu` asks for.
+    pub cpus_for_gpus: Option<usize>,
     /// `--gpus-per-task`, if the step has so many for each task.
     pub gpus_per_task: Option<usize>,
     /// Whether `--cpu-bind` names a binding.
@@ -24,7 +26,7 @@ pub struct LauncherOptions {
     pub mem_bind: bool,
     /// The most tasks on any node of the step.
     pub most_tasks: usize,
-    /// The fewest GPUs that the step can have on a node.
+    /// How many GPUs a task can select on each node of the step.
     pub fewest_gpus: usize,
 }
 
@@ -34,7 +36,10 @@ pub(super) struct Resolved {
     /// Whether `cores=auto` only stands in for a number that the user left open or gave with `-c`.
     /// A task then gets no fewer CPUs than it had to itself.
     pub keeps_count: bool,
+    /// Whether the user asked for no binding. CPUs that tasks shared then count as theirs in equal parts.
+    pub is_default: bool,
     pub cpus_per_task: Option<usize>,
+    pub cpu_bind: bool,
     /// Whether `gpus` comes from a preset that the user gave.
     pub preset_limits_gpus: bool,
     /// A line for each key of the user's that an option overrules.
@@ -42,6 +47,12 @@ pub(super) struct Resolved {
 }
 
 impl Request {
+    /// Whether `--cpu-bind` keeps the tasks' CPUs.
+    #[cfg(feature = "spank")]
+    pub(crate) fn yields_to_cpu_bind(&self) -> bool {
+        self.resolved.cpu_bind
+    }
+
     /// The request that holds. `self` is the user's or, with `is_default`, the site's `default=`.
     #[doc(hidden)]
     #[must_use]
@@ -49,15 +60,23 @@ impl Request {
         let no_keys = Self::default();
         let typed = if is_default { &no_keys } else { self };
         let mut request = self.or(site);
-        let mut resolved = Resolved { cpus_per_task: options.cpus_per_task, ..Resolved::default() };
+        let has_count = matches!(typed.cores, Some(Cores::Each(_)));
+        let for_gpus = options.cpus_for_gpus.filter(|count| *count > 0 && !has_count);
+        let cpus_per_task = options.cpus_per_task.or(for_gpus);
+        let mut resolved = Resolved {
+            cpus_per_task,
+            cpu_bind: options.cpu_bind,
+            is_default,
+            ..Resolved::default()
+        };
 
         // `--gpus-per-task` may be inherited from a job of another shape, so a key goes before it.
         request.gpus = self.gpus.or(options.gpus_per_task).or(request.gpus);
         resolved.preset_limits_gpus =
             !is_default && request.gpus.is_some() && self.gpus.or(options.gpus_per_task).is_none();
 
-        resolved.keeps_count = typed.cores.is_none()
-            || typed.cores == Some(Cores::Auto) && options.cpus_per_task.is_some();
+        resolved.keeps_count =
+            typed.cores.is_none() || typed.cores == Some(Cores::Auto) && cpus_per_task.is_some();
         if options.cpu_bind {
             if typed.cores.is_some() || typed.cpus == Some(Cpus::Near) {
                 resolved

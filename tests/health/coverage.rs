@@ -58,6 +58,8 @@ fn no_baseline_comes_from_a_link_that_is_unjudged_or_on_record_as_weak() {
     let (node, slow) = (Node::new(), "mi250x --gpus 0,1 --fault slow:0-1:0.2 --save-baseline");
     node.sim(slow).exits(3).says("(GPU 0-1) has no like link");
     node.sim("mi250x --fault slow:0-1:0.2").exits(1);
+    node.sim(slow).exits(1);
+    std::fs::remove_file(node.path("state/simulated/results.json")).unwrap();
     node.sim(slow).exits(3).says("(GPU 0-1) is on record as weak");
     assert!(!node.path("state/simulated/baseline.json").exists());
 

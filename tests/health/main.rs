@@ -14,6 +14,7 @@ mod fleet_baseline;
 mod holder;
 mod machines;
 mod model;
+mod narrow_looks;
 mod network;
 mod no_set_up;
 mod operator;

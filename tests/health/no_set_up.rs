@@ -220,3 +220,22 @@ fn a_gpu_that_check_after_check_cannot_test_shows_in_status_with_the_cause() {
     assert_eq!(check(""), "pass");
     node.status("--state state").exits(0);
 }
+
+#[test]
+fn nvlink_may_be_switched_off_through_the_drivers_registry() {
+    let node = Nvidia::dgx_h100();
+    (0..8).for_each(|gpu| _ = node.nvml.set(gpu, "links_down", 18));
+    node.uptime(9000).tree.pci(&sysfs::Pci {
+        path: &sysfs::on_root_port(0, 0x02, 0x05),
+        class: 0x06_8000,
+        vendor: 0x10de,
+        device: 0x22a3,
+        numa: 0,
+        speed: 8,
+    });
+    for (value, code) in [("0x2", 1), ("0x1", 0)] {
+        let line = format!("RegistryDwords: \"RMNvLinkControl={value};Other=1\"");
+        node.tree.write("proc/driver/nvidia/params", line);
+        node.check("--epilog --gres 0-7").exits(code);
+    }
+}

@@ -209,3 +209,54 @@ fn status_and_the_metrics_show_what_stands_whichever_gpus_the_last_look_had() {
         );
     }
 }
+
+#[test]
+fn a_port_that_is_still_down_after_a_reboot_warns_until_that_is_accepted() {
+    let node = Nvidia::dgx1(&[]);
+    assert_eq!(node.ports_up().look(""), "pass");
+    assert_eq!(node.port(1, "state", "1: DOWN").look(""), "fail network[]");
+    assert_eq!(node.reboot().look(""), "warn network[]");
+    node.check("--clear").exits(0);
+    assert_eq!(node.look(""), "pass");
+}
+
+#[test]
+fn a_forced_baseline_accepts_a_cable_that_is_out() {
+    let node = Nvidia::dgx1(&[]);
+    assert_eq!(node.ports_up().look(""), "pass");
+    node.port(1, "state", "1: DOWN").check("--save-baseline --force").exits(0);
+    assert_eq!(node.look(""), "pass");
+}
+
+#[test]
+fn what_one_cause_can_do_to_many_nodes_is_no_damage() {
+    let is_damage =
+        |node: &Nvidia| node.check("--epilog --gres 0-7").exits(1).json()["damage"] == true;
+    let node = Nvidia::dgx1(&[]);
+    node.tree.write("sys/bus/pci/devices/0000:06:00.0/aer_dev_nonfatal", "TOTAL_ERR_NONFATAL 1");
+    assert!(!is_damage(&node));
+    node.nvml.set(0, "ecc_uncorrected", 1);
+    assert!(is_damage(&node));
+    // NVML's statuses for a GPU that needs a reset, and for one that is lost.
+    for (status, damage) in [(16, false), (15, true)] {
+        let node = Nvidia::dgx1(&[]);
+        node.nvml.fail("nvmlDeviceGetPcieReplayCounter", status);
+        assert_eq!(is_damage(&node), damage);
+    }
+}
+
+#[test]
+fn a_node_whose_driver_has_not_loaded_fails() {
+    let node = Nvidia::dgx1(&[]);
+    std::fs::remove_dir_all(node.tree.root().join("proc/driver/nvidia")).unwrap();
+    let run = node.node.check("--sysroot root --json").exits(1);
+    assert!(reason(&run).contains("has no driver") && run.json()["damage"] != true);
+}
+
+#[test]
+fn two_verdicts_for_one_finding_are_refused() {
+    Nvidia::dgx1(&[])
+        .check("--warn errors --fail errors")
+        .exits(2)
+        .says("errors is also given to fail");
+}

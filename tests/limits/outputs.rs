@@ -18,7 +18,7 @@ fn only_an_earlier_output_is_replaced() {
         };
         let (theirs, beside) = (dir.path().join("theirs"), dir.path().join("ours.new"));
         for file in [&theirs, &beside] {
-            fs::write(file, "1 4 (G0->G0->G1)\n").unwrap();
+            fs::write(file, "# topobind config\n1 4 (G0->G0->G1)\n").unwrap();
         }
         run("theirs").says("theirs holds something else");
         for _ in 0..2 {
@@ -28,7 +28,7 @@ fn only_an_earlier_output_is_replaced() {
         for file in [&theirs, &beside] {
             assert_eq!(
                 fs::read_to_string(file).unwrap(),
-                "1 4 (G0->G0->G1)\n",
+                "# topobind config\n1 4 (G0->G0->G1)\n",
                 "{command} {option}"
             );
         }

@@ -94,12 +94,44 @@ fn a_nearer_port_of_another_network_is_passed_over() {
 }
 
 #[test]
+fn a_node_that_has_lost_a_port_keeps_a_way_to_the_fabric_of_its_peers() {
+    let node = Node::new(2, 1, &[0, 1]);
+    for switch in 0..2 {
+        node.adapter((switch, 4), &format!("ib{switch}"), INFINIBAND);
+        node.adapter((switch, 5), &format!("roce{switch}"), ("Ethernet", 400));
+    }
+    let lose = |switch, port, name: &str, state| {
+        let adapter = format!("sys/devices/{}/infiniband/{name}", on_switch(switch, port));
+        node.0.write(format!("{adapter}/ports/1/state"), state);
+    };
+    assert_eq!(node.ports(2), json!(["ib0:1", "ib1:1"]));
+    lose(0, 4, "ib0", "1: DOWN");
+    assert_eq!(node.ports(2), json!([null, null]));
+    lose(1, 5, "roce1", "1: DOWN");
+    assert_eq!(node.ports(2), json!(["ib1:1", "ib1:1"]));
+}
+
+#[test]
 fn the_nvswitches_bridge_and_smi_devices_are_no_adapters() {
     let node = Node::new(2, 1, &[0, 1]);
     node.bridge((0, 4), "mlx5_0", INFINIBAND);
     node.adapter((0, 5), "smi0", INFINIBAND);
     node.adapter((1, 4), "mlx5_4", ("Ethernet", 400));
     assert_eq!(node.ports(2), json!(["mlx5_4:1", "mlx5_4:1"]));
+}
+
+#[test]
+fn a_range_in_the_users_list_stands_for_its_adapters() {
+    let node = Node::new(2, 1, &[0, 1]);
+    (0..4).for_each(|at| node.adapter((at / 2, 4 + at), &format!("mlx5_{at}"), INFINIBAND));
+    for (list, ports) in
+        [("mlx5_[1-2]:1", "mlx5_1:1 mlx5_2:1"), ("^mlx5_[0-2]", "mlx5_3:1 mlx5_3:1")]
+    {
+        let var = |name: &str| (name == "UCX_NET_DEVICES").then(|| list.to_owned());
+        let plan = node.plan("topo:nic=near", |step| with_tasks(step, unbound(2)).environment(var));
+        let lists = plan.tasks.iter().map(|task| task.env["UCX_NET_DEVICES"].clone().unwrap());
+        assert_eq!(Vec::from_iter(lists).join(" "), ports);
+    }
 }
 
 #[test]
@@ -146,6 +178,7 @@ fn cray_mpich_keeps_the_users_policy_and_never_hears_two_stories() {
     let names = ["MPICH_OFI_NIC_POLICY", "MPICH_OFI_NIC_MAPPING", "FI_CXI_DEVICE_NAME"];
     let set = |given| names.map(|name| env(given).contains_key(name));
     assert_eq!(set(&[("MPICH_OFI_NIC_POLICY", "NUMA")]), [false; 3]);
+    assert_eq!(set(&[("SLURM_MPI_TYPE", "cray_shasta")]), [true, true, false]);
     assert_eq!(set(&[("CRAY_MPICH_VERSION", "8.1.29")]), [true, true, false]);
     assert_eq!(set(&[("FI_CXI_DEVICE_NAME", "cxi0,cxi3")]), [false, false, true]);
 }
@@ -279,8 +312,9 @@ proptest! {
         let working = || adapters.iter().filter(|it| it.3 == Device::Up);
         let total = |layer| working().filter(|it| it.1 == layer).map(|it| it.2).sum::<u32>();
         let best = if total("InfiniBand") >= total("Ethernet") { "InfiniBand" } else { "Ethernet" };
+        let is_whole = adapters.iter().all(|it| it.3 != Device::Down);
         for task in &plan.tasks {
-            prop_assert_eq!(task.ports.is_empty(), working().count() == 0);
+            prop_assert!(task.ports.is_empty() == (working().count() == 0) || !is_whole);
             for port in &task.ports {
                 let at = (0..adapters.len()).find(|at| *port == format!("{}:1", name(*at))).unwrap();
                 prop_assert_eq!((adapters[at].1, adapters[at].3), (best, Device::Up));

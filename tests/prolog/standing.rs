@@ -126,3 +126,37 @@ fn the_manuals_script_for_nhc_ends_at_once_and_the_node_is_drained_later() {
     drill.await_drain();
     assert!(drill.reason().unwrap().contains("hung"));
 }
+
+#[test]
+fn a_resume_does_not_accept_an_error_that_came_after_a_drain_for_something_else() {
+    let (drill, tree) = with_counters();
+    drill.add_keys("prolog=drain");
+    drill.faults("slow:0-1:0.3");
+    assert!(drill.refuses("--gpus=8").contains("45 GB/s"));
+    tree.write(COUNTER, "ue: 1\nce: 0");
+    drill.cluster.sh("./check check --node n1 --site --drain").exits(1).says("keeps its reason");
+    drill.faults("");
+    drill.resume();
+    assert!(drill.refuses("--gpus=8").contains("RAS umc +1"));
+}
+
+#[test]
+fn only_the_refused_task_of_an_array_gets_the_comment() {
+    let drill = Drill::start();
+    drill.faults("slow:0-1:0.3");
+    // The last task keeps the number of the array.
+    let submit = "sbatch -Q --hold --array=1-2 --gpus=8 --wrap true";
+    drill
+        .cluster
+        .sh(&format!(
+            "{submit}; scontrol hold 1_1; scontrol update JobId=1_1 Nice=1; scontrol release 1_2"
+        ))
+        .exits(0);
+    let shown = || drill.cluster.sh("squeue -rh -O JobArrayID,admin_comment:300").stdout;
+    await_that("the user is told", || shown().contains("topobind"));
+    assert!(
+        shown().lines().all(|line| line.starts_with("1_2") == line.contains("topobind")),
+        "{}",
+        shown()
+    );
+}

@@ -114,3 +114,56 @@ fn a_site_default_gives_torchs_variables_only_where_local_rank_names_a_gpu_in_vi
         assert!(said.is_empty() && tasks[0].var("TOPOBIND_GPUS").is_some(), "{options}: {said}");
     }
 }
+
+#[test]
+fn a_site_default_divides_all_the_cpus_that_tasks_would_have_shared() {
+    let cluster = Setup::plugin("topology=mi250x default=topo:for=torch:mem=keep").nodes(2).start();
+    for (tasks, each) in [(2, 32), (4, 16)] {
+        assert_eq!(counts(&run(&cluster, &format!("{JOB} srun -n{tasks}")).0), vec![each; tasks]);
+    }
+    let (tasks, _) = run(&cluster, "srun -Q -N2 --ntasks-per-node=2 --gpus=16");
+    assert_eq!(column(&tasks, "LOCAL_RANK"), "0 1 0 1");
+}
+
+#[test]
+fn exec_keeps_the_users_masks_and_moves_those_of_slurms_own() {
+    let cluster = mi250x().start();
+    let exec = "topobind exec --topology mi250x --bind topo:for=mpi:mem=keep";
+    let cpus = |options: &str| {
+        let tasks = run(&cluster, &format!("{JOB} srun -n2 {options} {exec}")).0;
+        Vec::from_iter(tasks.iter().map(|task| task.cpus.to_string()))
+    };
+    assert_eq!(cpus("--cpu-bind=mask_cpu:0xFE,0xfe00"), ["1-7", "9-15"]);
+    assert_eq!(cpus(""), ["0-31", "32-63"]);
+}
+
+#[test]
+fn cpus_per_gpu_counts_like_c() {
+    let cluster = mi250x().start();
+    let keys = "topo:for=mpi:mem=keep";
+    for binding in
+        [format!("--gpu-bind={keys}"), format!("topobind exec --topology mi250x --bind {keys}")]
+    {
+        let script = format!("salloc -Q --gpus=2 --cpus-per-gpu=24 srun -n2 {binding}");
+        assert_eq!(counts(&run(&cluster, &script).0), [24, 24], "{binding}");
+    }
+}
+
+#[test]
+fn a_nested_step_does_not_inherit_the_masks_of_its_task() {
+    let cluster = mi250x().start();
+    cluster.write("first", "[ $SLURM_PROCID != 0 ] || exec \"$@\"");
+    let outer = format!("{JOB} srun -n4 --gpu-bind=topo:for=mpi:mem=keep sh first");
+    assert_eq!(counts(&run(&cluster, &format!("{outer} srun --overlap -n2 -c32")).0), [32, 32]);
+}
+
+#[test]
+fn verbose_binds_nothing_and_shows_the_cpus_that_a_task_really_has() {
+    let cluster = mi250x().start();
+    let options = "--cpu-bind=verbose --mem-bind=verbose --gpu-bind=topo:cores=4:mem=bind";
+    let (tasks, said) = run(&cluster, &format!("{JOB} srun -n1 {options}"));
+    assert!(
+        said.contains(&format!("CPUs {}", tasks[0].cpus)) && !said.contains("left out"),
+        "{said}"
+    );
+}

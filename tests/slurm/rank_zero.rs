@@ -197,7 +197,7 @@ fn the_port_is_one_that_slurm_has_reserved_and_rank_zero_says_if_it_is_taken() {
     let cluster = three_nodes(mi250x().conf(&format!("MpiParams=ports={port}-{port}")));
     let step = || {
         cluster.await_idle();
-        cluster.sh(&format!("srun -Q -N2 -n4 --resv-ports=1 {TORCH} ./probe")).exits(0)
+        cluster.sh(&format!("srun -Q -N2 -n4 --resv-ports=2 {TORCH} ./probe")).exits(0)
     };
     let run = step();
     assert_eq!(crate::column(&Task::all(&run), "MASTER_PORT"), [port.as_str(); 4].join(" "));

@@ -46,7 +46,7 @@ fn jobs() -> impl Strategy<Value = Job> {
         select(vec![None, None, Some(1), Some(3), Some(8), Some(20)]),
     );
     let resources = [
-        "--gpus-per-node=8|--gpus-per-node=8|--gpus-per-node=3|--gres=gpu:4|--gpus=4|--gpus-per-task=1|--gpus-per-task=2",
+        "--gpus-per-node=8|--gpus-per-node=8|--gpus-per-node=3|--gres=gpu:4|--gpus=4|--gpus-per-task=1|--gpus-per-task=2|--gpus-per-node=2 --cpus-per-gpu=12",
         "||--exclusive",
         "||||-m block|-m cyclic|-m block:block|-m plane=2",
     ];
@@ -125,6 +125,12 @@ impl Job {
         for (tasks, twins) in by_node(&ours).iter().zip(by_node(stock)) {
             if self.says("--cpu-bind") {
                 assert!(tasks.iter().zip(&twins).all(|(a, b)| a.cpus == b.cpus), "{context}");
+            }
+            if !script.contains("--gpu-bind") {
+                let held = |tasks: &[Task]| {
+                    BTreeSet::from_iter(tasks.iter().flat_map(|it| it.cpus.iter())).len()
+                };
+                assert!(held(tasks) + tasks.len() > held(&twins), "{context}");
             }
             let in_view = |tasks: &[Task]| {
                 let lists = tasks.iter().filter_map(|task| task.var(crate::ROCR));

@@ -3,6 +3,8 @@
 use std::process::Command;
 
 use tempfile::{TempDir, tempdir};
+use topobind_node::slurm::conf::{GresGpus, GresIndex};
+use topobind_node::topology::visibility::{Detection, GresOrder};
 use topobind_node::topology::{LinkKind, Topology, live};
 
 use crate::common::{PROGRAM, Run};
@@ -125,6 +127,30 @@ fn mig_instances_are_gpus_with_their_own_uuids_and_files() {
 
     live.tree.mig_instance(1, 1);
     assert_eq!(each(&live.read(), |gpu| gpu.hidden.then_some(gpu.index)), "- 1 - - - - - - - - -");
+}
+
+/// Slurm's commit 3345d44ae2 sorts by file: whole GPUs first, then instances by their GPU's minor.
+#[test]
+fn slurm_numbers_mig_instances_after_whole_gpus_and_by_their_files() {
+    let live = Node::dgx1([3, 2, 1, 0, 4, 5, 6, 7]);
+    for (gpu, minor) in [(0, 3), (2, 1)] {
+        for id in [1, 2] {
+            live.nvml.mig(gpu, DGX1_BUSES[gpu], id);
+            live.tree.mig_instance(minor, id);
+        }
+    }
+    let node = live.read();
+    let order = |sorts_mig| {
+        GresOrder::detected(&node, &GresGpus::default(), &Detection::Nvml { sorts_mig })
+    };
+    let sorted = order(true).unwrap();
+    let file = |index| node.gpu(sorted.gpu(GresIndex(index)).unwrap()).device.as_ref().unwrap();
+    let names = (0..10).map(|index| file(index).file_name().unwrap().to_str().unwrap());
+    assert_eq!(
+        Vec::from_iter(names).join(" ").replace("nvidia", ""),
+        "2 0 4 5 6 7 -cap148 -cap157 -cap418 -cap427"
+    );
+    assert!(order(false).unwrap_err().to_string().contains("before Slurm 23.02.7"));
 }
 
 /// <https://github.com/NVIDIA/k8s-device-plugin/issues/439>

@@ -59,6 +59,9 @@ struct Drain {
 struct Events {
     boot: String,
     numbers: BTreeSet<u32>,
+    /// The parts that had failed when the node was drained.
+    #[serde(default)]
+    parts: BTreeSet<String>,
 }
 
 /// Why a pass is not enough to resume the node during one boot.
@@ -121,12 +124,19 @@ fn record(store: &Store, change: impl FnOnce(&mut Drains)) {
 }
 
 impl Drain {
+    /// A resume accepts these errors, so later ones join only if they repeat what the reason is about.
     fn add_events(&mut self, failed: &Summary) {
-        let boot = this_boot();
-        let events = self.events.take().filter(|events| events.boot == boot);
-        let mut events = events.unwrap_or(Events { boot, ..Events::default() });
-        events.numbers.extend(&failed.events);
-        self.events = Some(events);
+        let parts = BTreeSet::from_iter(failed.failed_parts.iter().cloned());
+        match &mut self.events {
+            None => {
+                let numbers = failed.events.iter().copied().collect();
+                self.events = Some(Events { boot: this_boot(), numbers, parts });
+            }
+            Some(known) if !known.numbers.is_empty() && parts.is_subset(&known.parts) => {
+                known.numbers.extend(&failed.events);
+            }
+            Some(_) => {}
+        }
     }
 }
 

@@ -231,7 +231,7 @@ fn record(args: &Args, check: &Check, report: &Report, check_run: &CheckRun<'_>,
         if let Some(path) =
             args.prometheus.as_ref().filter(|_| !args.epilog || results.findings != before)
         {
-            let spared = output::spare_unless_ours("prometheus", path, "# HELP topobind_");
+            let spared = output::spare_unless_ours("prometheus", path, &["# HELP topobind_"]);
             let write = |()| {
                 store::replace_file(
                     path,

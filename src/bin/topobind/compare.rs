@@ -45,7 +45,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<Exit, Failure> {
     let expected = args.expect.as_deref().map(hostlist::expand).transpose()?.unwrap_or_default();
     if let Some(path) = &args.save_baseline {
-        output::spare_unless_ours("--save-baseline", path, "{\n  \"version\": 1,\n  \"kinds\"")?;
+        output::spare_unless_ours("--save-baseline", path, &["{\n  \"version\": 1,\n  \"kinds\""])?;
     }
     let mut fleet = Fleet::default();
     let mut bytes_left = SIZE_LIMIT;

@@ -75,14 +75,20 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
 
 /// The request that holds, with `cores=auto` where it says nothing of the CPUs.
 fn resolve(asked: &Request, place: &Place) -> Request {
-    let of_slurm = |name| own_variable(name).filter(|_| *place.launcher == SLURM);
+    let of_slurm =
+        |name| own_variable(name).filter(|value| *place.launcher == SLURM && !value.is_empty());
+    let count = |name| of_slurm(name)?.parse::<usize>().ok();
     // A policy that the process came with is the user's, as from numactl.
     let has_policy = placement::memory_policy().is_ok_and(|policy| policy != MemoryPolicy::Default);
     let is_users = has_policy && !assignment::leftovers::are_in(&own_variable);
     let options = LauncherOptions {
-        cpus_per_task: of_slurm("SLURM_CPUS_PER_TASK").and_then(|count| count.parse().ok()),
-        // Slurm reports its own automatic binding as masks too, so only a map is surely the user's.
-        cpu_bind: of_slurm("SLURM_CPU_BIND_TYPE").is_some_and(|kind| kind.contains("map_")),
+        cpus_per_task: count("SLURM_CPUS_PER_TASK"),
+        cpus_for_gpus: count("SLURM_CPUS_PER_GPU")
+            .zip(count("SLURM_GPUS_ON_NODE"))
+            .map(|(each, gpus)| each.saturating_mul(gpus) / place.local_size.max(1) as usize),
+        // Slurm reports its automatic binding as masks too. It writes only those with `0x`.
+        cpu_bind: of_slurm("SLURM_CPU_BIND_TYPE").is_some_and(|kind| kind.contains("map_"))
+            || of_slurm("SLURM_CPU_BIND_LIST").is_some_and(|list| !list.starts_with("0x")),
         mem_bind: of_slurm("SLURM_MEM_BIND_TYPE").is_some() || is_users && asked.mem.is_none(),
         ..LauncherOptions::default()
     };
@@ -140,7 +146,7 @@ impl Placer<'_> {
         let mut assignment = Assignment::new(&plan, own, &own_variable);
         assignment.renumber(rank);
         if *place.launcher == SLURM {
-            assignment.variables.extend(assignment::slurm_cpu_variables(&plan, &own_variable));
+            assignment.variables.extend(assignment::slurm_cpu_variables(&plan));
         }
         self.fit_to_launcher(&mut assignment);
         let applied = assignment.apply(&mut |name, value| {

@@ -34,13 +34,19 @@ pub fn json(value: &impl Serialize) -> Result<(), Failure> {
     })
 }
 
-/// Refuses to overwrite a file that holds anything but an earlier output, which starts with `mark`.
-pub fn spare_unless_ours(option: &str, path: &Path, mark: &str) -> Result<(), Failure> {
+/// How the replay files of the sweep and of the check start.
+pub const REPLAY_MARKS: [&str; 2] = ["# topobind sweep\n", "# topobind check of "];
+
+/// Refuses to overwrite a file that holds anything but an earlier output, which starts with one
+/// of the `marks`.
+pub fn spare_unless_ours(option: &str, path: &Path, marks: &[&str]) -> Result<(), Failure> {
     let mut start = Vec::new();
     if path.is_file() {
-        File::open(path).and_then(|file| file.take(mark.len() as u64).read_to_end(&mut start)).ok();
+        File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)).map_err(
+            |error| Failure::usage(format!("{option}: cannot read {}: {error}", path.display())),
+        )?;
     }
-    if start.is_empty() || start == mark.as_bytes() {
+    if start.is_empty() || marks.iter().any(|mark| start.starts_with(mark.as_bytes())) {
         return Ok(());
     }
     Err(Failure::usage(format!(

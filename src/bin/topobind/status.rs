@@ -109,7 +109,10 @@ impl Records {
         }
         match self.baseline_time {
             Some(time) => writeln!(out, "baseline: saved {} ago", age(time))?,
-            None => writeln!(out, "baseline: none; topobind check --save-baseline records one")?,
+            None => writeln!(
+                out,
+                "baseline: none of its own; unless the site has baseline=, check --save-baseline records one"
+            )?,
         }
         for WeakLink { gpus: [a, b], share, .. } in &self.weak_links {
             let pci = |gpu| if gpu == a.index { a.pci } else { b.pci };

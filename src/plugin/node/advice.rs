@@ -12,7 +12,12 @@ fn remote_tasks(plan: &Plan) -> usize {
 }
 
 /// One line with the cause and the cure. The step has `held` of the node's `total` GPUs.
-pub(super) fn for_remote_tasks(plan: &Plan, held: &IdSet, total: usize) -> Option<String> {
+pub(super) fn for_remote_tasks(
+    request: &Request,
+    plan: &Plan,
+    held: &IdSet,
+    total: usize,
+) -> Option<String> {
     let state = match (remote_tasks(plan), plan.tasks.len()) {
         (0, _) => return None,
         (1, 1) => "the task is remote from its GPUs".to_owned(),
@@ -20,7 +25,9 @@ pub(super) fn for_remote_tasks(plan: &Plan, held: &IdSet, total: usize) -> Optio
         (remote, all) => format!("{remote} of {all} tasks are remote from their GPUs"),
     };
     let move_cores = "use --gpu-bind=topo:cores=auto in place of -c, inside sbatch or salloc";
-    Some(if held.len() < total {
+    Some(if request.yields_to_cpu_bind() {
+        format!("{state}: --cpu-bind puts the tasks elsewhere; leave it out, and use cores=auto")
+    } else if held.len() < total {
         let each = plan.tasks[0].gpus.len();
         format!(
             "{state}: Slurm gave the step GPU{} {held} and CPUs elsewhere; on a whole node, ask for \
@@ -41,6 +48,7 @@ pub(super) fn for_site_default(
 ) -> Option<String> {
     let remote = remote_tasks(plan);
     let is_worse = remote > 0
+        && plan.tasks.iter().any(|task| task.gpus != plan.tasks[0].gpus)
         && gpu_bind::index_order(node, request, step).is_ok_and(|it| remote_tasks(&it) < remote);
     is_worse.then(|| {
         format!(

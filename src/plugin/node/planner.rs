@@ -73,7 +73,7 @@ fn solve(call: &Call, node: &Inventory, problem: &Problem) -> Answer {
     };
     Answer::Placed(Placement {
         tasks: (0..plan.tasks.len()).map(task).collect(),
-        shared: assignment::slurm_cpu_variables(&plan, &var),
+        shared: assignment::slurm_cpu_variables(&plan),
         warnings: warnings(node, problem, &plan),
     })
 }
@@ -87,7 +87,7 @@ fn warnings(node: &Inventory, problem: &Problem, plan: &Plan) -> Vec<Warning> {
         let managed = node.topology.gpus().len() - node.unmanaged.len();
         let advice = match request.moves_cpus() {
             true => plan.advice.clone(),
-            false => advice::for_remote_tasks(plan, &held, managed),
+            false => advice::for_remote_tasks(request, plan, &held, managed),
         };
         plan.notes.iter().cloned().chain(advice).collect()
     };

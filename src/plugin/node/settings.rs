@@ -28,16 +28,27 @@ impl Settings<'_> {
         if is_default && tasks == 1 && ffi::release().is_some_and(|it| it <= LAST_TO_DROP_BINDING) {
             asked.view = Some(View::All);
         }
+        // Slurm reports its masks before they are moved.
+        asked.verbose |= call.var("SLURM_CPU_BIND_VERBOSE").is_some_and(|word| word == "verbose");
         let counts =
             call.var("SLURM_STEP_TASKS_PER_NODE").and_then(|it| parse_task_counts(&it).ok());
-        let may_be_uneven = self.saved.gpu_total.is_some() && call.nodes() != Some(1);
+        // Slurm may divide `--gpus` unevenly, and all nodes must come to the same result.
+        let even_share =
+            self.saved.gpu_total.zip(call.nodes()).map(|(all, nodes)| all / nodes.max(1));
         let options = LauncherOptions {
             cpus_per_task: call.number("SLURM_CPUS_PER_TASK").map(|count| count as usize),
+            cpus_for_gpus: call
+                .number("SLURM_CPUS_PER_GPU")
+                .map(|each| each as usize * gpus / tasks.max(1)),
             gpus_per_task: component.per_task.filter(|each| each.saturating_mul(tasks) <= gpus),
             cpu_bind: component.cpu_bind,
-            mem_bind: call.var("SLURM_MEM_BIND_TYPE").is_some(),
+            mem_bind: call.var("SLURM_MEM_BIND_TYPE").is_some_and(|kind| !kind.is_empty()),
             most_tasks: counts.into_iter().flatten().max().map_or(tasks, |most| most as usize),
-            fewest_gpus: if may_be_uneven { 1 } else { gpus },
+            fewest_gpus: if self.saved.variables.names_mig() {
+                1
+            } else {
+                even_share.map_or(gpus, |share| share as usize)
+            },
         };
         Some(asked.resolve(is_default, &self.saved.site_keys, options))
     }
@@ -72,6 +83,6 @@ impl Settings<'_> {
     fn port(&self) -> Option<u16> {
         let reserved = self.call.var("SLURM_STEP_RESV_PORTS").filter(|_| !self.ranks.het);
         let derived = || Some(gpu_bind::port_of_step(self.leading_job()?, self.call.srun_step()?));
-        reserved.and_then(|ports| gpu_bind::first_port(&ports)).or_else(derived)
+        reserved.and_then(|ports| gpu_bind::last_port(&ports)).or_else(derived)
     }
 }

@@ -71,6 +71,8 @@ pub struct Evidence {
     pub errors: Vec<StandingError>,
     /// The ports that some check of this boot has found up.
     pub ports_once_up: BTreeSet<PortId>,
+    /// Those that had gone down before the boot, and have not been up since.
+    pub ports_lost_before: BTreeSet<PortId>,
     /// Why the runtime did not start, although it could reach every GPU.
     pub start_failure: Option<String>,
     /// The pairs on PCIe that the runtime gives no peer access.
@@ -80,6 +82,8 @@ pub struct Evidence {
     pub notes: BTreeSet<String>,
     /// For each GPU that is due: how many checks in a row could not test it before this one.
     pub untested_before: BTreeMap<GpuIndex, u32>,
+    /// If this check cannot tell which GPUs to test: how many in a row could not before it.
+    pub blind_before: Option<u32>,
     /// What could not be begun or read, and why.
     pub unread: Vec<String>,
     /// Why it ended early.

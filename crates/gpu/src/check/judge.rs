@@ -59,6 +59,8 @@ pub struct Judgement {
     pub well: BTreeSet<Subject>,
     /// The links whose speed there was nothing to hold against.
     pub unjudged: BTreeSet<Subject>,
+    /// The parts of which it cannot tell whether an earlier finding on their links still holds.
+    pub unsettled: BTreeSet<Subject>,
     /// The transfers that there was no time for.
     pub left: Vec<Route>,
 }
@@ -174,6 +176,10 @@ impl Judge<'_> {
     /// A GPU that no check gets to test may as well be broken.
     fn never_tested(&mut self) {
         let Some(cause) = self.result.untested.first().cloned() else { return };
+        if let Some(before) = self.evidence.blind_before.filter(|it| it + 1 >= UNTESTED_IN_A_ROW) {
+            let what = format!("was untested in the last {} checks: {cause}", before + 1);
+            self.find(Kind::Untested, Subject::Node, false, &what);
+        }
         for (gpu, before) in &self.evidence.untested_before {
             let has_failed = self
                 .result

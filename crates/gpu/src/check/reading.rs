@@ -133,6 +133,8 @@ pub struct Reading {
     pub lost: Option<String>,
     /// The best that both ends of each PCIe link above it support.
     pub pcie_capacity: Option<PcieLink>,
+    /// Whether the PCI tree shows the other end.
+    pub has_pcie_port: bool,
     /// How many of its NVLinks are up.
     pub nvlinks: Option<u32>,
     /// How many of them lead straight to each other GPU.
@@ -220,7 +222,9 @@ impl Readings {
             more.corrected.extend(known.corrected);
             more.holders.extend(known.holders);
             more.in_use |= known.in_use;
-            more.pcie_capacity = known.pcie_capacity.or(more.pcie_capacity);
+            more.has_pcie_port |= known.has_pcie_port;
+            more.pcie_capacity =
+                known.pcie_capacity.or(more.pcie_capacity.filter(|_| more.has_pcie_port));
             self.gpus.insert(gpu, more);
         }
     }

@@ -63,8 +63,10 @@ impl Runtime {
     pub fn installed(flavor: Flavor) -> Result<Installed, Error> {
         let api = Api::load(flavor).map_err(|cause| Error::new(Cause::NoLibrary, cause))?;
         let mut number = 0;
+        let about =
+            api.about.as_ref().map_err(|cause| Error::new(Cause::NoLibrary, cause.clone()))?;
         // SAFETY: the version goes to an int of ours.
-        unsafe { api.version(&mut number) }?;
+        unsafe { about.version(&mut number) }?;
         let version = match flavor {
             Flavor::Hip => {
                 format!("{}.{}.{}", number / 10_000_000, number / 100_000 % 100, number % 100_000)

@@ -39,6 +39,10 @@ impl Error {
         matches!(self.status, api::GPU_IS_LOST | api::RESET_REQUIRED)
     }
 
+    pub(crate) fn asks_for_reset(&self) -> bool {
+        self.status == api::RESET_REQUIRED
+    }
+
     /// Whether the GPU is there, but not for this process.
     pub(crate) fn is_denied(&self) -> bool {
         self.status == api::NO_PERMISSION

@@ -86,11 +86,15 @@ impl Controller {
             "--noheader",
             "--states=all",
             &format!("--jobs={job}"),
-            "--Format=admin_comment:65000",
+            "--array",
+            "--Format=jobid:12,jobarrayid:24,admin_comment:65000",
         ];
         let shown = self.scontrol.squeue().ask(&asked, until)?;
-        let known =
-            shown.lines().next().map(str::trim).filter(|known| !["", "(null)"].contains(known));
+        // One task has the number of its whole array, and is told apart by a name such as 7_3.
+        let own = shown.lines().find_map(|line| line.strip_prefix(&format!("{job} ")));
+        let own = own.ok_or(ControllerError("squeue does not show the job".into()))?.trim();
+        let (job, known) = own.split_once(' ').unwrap_or((own, ""));
+        let known = Some(known.trim()).filter(|known| !["", "(null)"].contains(known));
         let comment = Vec::from_iter(known.into_iter().chain([text])).join("; ");
         self.scontrol
             .ask(&["update", &format!("JobId={job}"), &format!("AdminComment={comment}")], until)

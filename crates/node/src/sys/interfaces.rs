@@ -2,12 +2,13 @@
 #![allow(unsafe_code, reason = "libc gives the addresses only as a linked list")]
 
 use std::ffi::CStr;
-use std::net::Ipv6Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 use std::ptr;
 
 /// The interfaces over which UCX offers TCP, by name: those that run and have an IP address, but
-/// for bridges. UCX warns of any other name in its list.
+/// for bridges. UCX warns of any other name in its list. Before 1.17 it used bridges too, so they stay
+/// on a node that has nothing else.
 pub fn for_tcp() -> Vec<String> {
     let mut first = ptr::null_mut();
     // SAFETY: the call only writes the head of a new list to `first`.
@@ -32,18 +33,25 @@ pub fn for_tcp() -> Vec<String> {
     names.dedup();
     // A name such as eth0:1 is the label of a further address.
     let is_bridge = |name: &str| Path::new("/sys/class/net").join(name).join("bridge").exists();
-    names.retain(|name| !name.contains([':', ',']) && !is_bridge(name));
+    names.retain(|name| !name.contains([':', ',']));
+    if names.iter().any(|name| name != "lo" && !is_bridge(name)) {
+        names.retain(|name| !is_bridge(name));
+    }
     names
 }
 
-/// Whether it is an IP address, and not just one of IPv6 for the local link.
+/// Whether it is an IP address, and not just one for the local link.
 ///
 /// # Safety
 /// `address` is null, or points to a whole address of the family that it names.
 unsafe fn is_routable(address: *const libc::sockaddr) -> bool {
     // SAFETY: the caller's promise.
     match unsafe { address.as_ref() }.map(|address| i32::from(address.sa_family)) {
-        Some(libc::AF_INET) => true,
+        Some(libc::AF_INET) => {
+            // SAFETY: the family says that it is of this type.
+            let whole = unsafe { address.cast::<libc::sockaddr_in>().read_unaligned() };
+            !Ipv4Addr::from(whole.sin_addr.s_addr.to_ne_bytes()).is_link_local()
+        }
         Some(libc::AF_INET6) => {
             // SAFETY: the family says that it is of this type.
             let whole = unsafe { address.cast::<libc::sockaddr_in6>().read_unaligned() };

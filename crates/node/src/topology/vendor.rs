@@ -15,7 +15,7 @@ use super::{LinkKind, PciAddress};
 pub(super) use amd::{LINKS_IN_CARD, MI250X, MI300X, is_half_card};
 pub(super) use nvidia::{H100, V100};
 
-pub use nvidia::recovery_action;
+pub use nvidia::{recovery_action, xid_impact};
 
 /// ROCr's list of visible GPUs.
 pub const ROCR: &str = "ROCR_VISIBLE_DEVICES";

@@ -95,6 +95,14 @@ impl Policy {
         Ok(())
     }
 
+    /// The same, where it is a slip to give one of them two verdicts.
+    pub fn add_once(&mut self, verdict: Verdict, list: &str) -> Result<(), String> {
+        let before = self.clone();
+        self.add(verdict, list)?;
+        let changed = before.words().find(|(_, name)| self.for_code(name) != before.for_code(name));
+        changed.map_or(Ok(()), |(key, name)| Err(format!("{name} is also given to {key}")))
+    }
+
     /// The site's word on a finding, if it has one. That on its code goes before that on its kind.
     pub fn verdict(&self, kind: Kind, code: &str) -> Option<Verdict> {
         self.for_code(code).or_else(|| self.for_code(&kind.to_string()))

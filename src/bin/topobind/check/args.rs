@@ -204,11 +204,13 @@ impl Args {
     }
 
     pub fn policy(&self) -> Result<Policy, Failure> {
-        let mut policy = self.site_policy.clone();
+        let (mut policy, mut typed) = (self.site_policy.clone(), Policy::default());
         for ((key, verdict), lists) in
             Policy::KEYS.into_iter().zip([&self.fail, &self.warn, &self.ignore])
         {
-            let add = |list: &String| policy.add(verdict, list);
+            let add = |list: &String| {
+                typed.add_once(verdict, list).and_then(|()| policy.add(verdict, list))
+            };
             lists
                 .iter()
                 .try_for_each(add)
@@ -243,7 +245,8 @@ impl Args {
                 path.display()
             )))
         } else {
-            let spare = |path: &PathBuf| output::spare_unless_ours("--replay", path, "# topobind ");
+            let spare =
+                |path: &PathBuf| output::spare_unless_ours("--replay", path, &output::REPLAY_MARKS);
             self.replay.iter().try_for_each(spare)
         }
     }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use topobind::assignment::leftovers;
-use topobind::gpu_bind::{LOOPBACK, first_port, port_of_step};
+use topobind::gpu_bind::{LOOPBACK, last_port, port_of_step};
 use topobind_node::slurm::conf::SlurmConf;
 use topobind_node::topology::visibility::own_variable;
 
@@ -24,7 +24,7 @@ pub fn find(place: &Place) -> (Option<String>, Option<u16>) {
         let is_het = own_variable("SLURM_HET_SIZE").is_some();
         let reserved = own_variable("SLURM_STEP_RESV_PORTS").filter(|_| !is_het);
         let derived = ids.map(|(job, step)| port_of_step(job, step));
-        let port = reserved.and_then(|ports| first_port(&ports)).or(derived);
+        let port = reserved.and_then(|ports| last_port(&ports)).or(derived);
         // With this step's port it is the plugin's, which has asked the controller.
         let of_plugin =
             own_variable("MASTER_ADDR").filter(|_| port.is_some() && port == inherited_port);

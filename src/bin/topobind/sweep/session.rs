@@ -118,8 +118,9 @@ pub fn run(
     let test_limit = args.test_limit.filter(|limit| *limit > 0);
     let replay = match args.replay.as_deref() {
         Some(path) => {
-            output::spare_unless_ours("--replay (SWEEP_FILE)", path, "# topobind ")?;
-            let start = |mut file: File| file.write_all(b"# topobind sweep\n").map(|()| file);
+            output::spare_unless_ours("--replay (SWEEP_FILE)", path, &output::REPLAY_MARKS)?;
+            let start =
+                |mut file: File| file.write_all(output::REPLAY_MARKS[0].as_bytes()).map(|()| file);
             let file = File::create(path).and_then(start);
             Some((path, file.map_err(|error| cannot_write(path, &error))?))
         }

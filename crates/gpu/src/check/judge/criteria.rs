@@ -25,6 +25,8 @@ const SLOWEST_GTS: f64 = 2.5;
 pub struct Criteria<'a> {
     pub topology: &'a Topology,
     pub baseline: ApplicableBaseline,
+    /// What was expected of the transfers that an earlier look found slow.
+    pub slow_before: BTreeMap<(Route, char), f64>,
     /// The share of the expected rate below which a link fails. With none, speed only warns.
     pub floor: Option<f64>,
     pub policy: Policy,
@@ -83,6 +85,7 @@ impl<'a> Criteria<'a> {
         Self {
             topology,
             baseline: ApplicableBaseline::default(),
+            slow_before: BTreeMap::new(),
             floor: Some(DEFAULT_FLOOR / 100.0),
             policy: Policy::default(),
             slurm_count: None,
@@ -165,7 +168,8 @@ impl<'a> Criteria<'a> {
         routes
     }
 
-    /// For each trial: its baseline, else the second best run of the others like it, else nothing.
+    /// For each trial: its baseline, else the second best run of the others like it, else what was
+    /// expected when it was last found slow, else nothing.
     pub(crate) fn expectations(&self, trials: &[Trial]) -> Vec<Option<Expected>> {
         let fastest = self.fastest(trials);
         let expect = |trial: &Trial| {
@@ -181,7 +185,9 @@ impl<'a> Criteria<'a> {
                 .filter(|gbps| has_like || self.is_slow(own / gbps));
             let route = between_packages(self.topology, trial.route);
             let Some(recorded) = self.baseline.rate(self.topology, route, trial.executor) else {
-                return Some(Expected { gbps: like?, basis: Basis::LikeLinks });
+                let before = self.slow_before.get(&(route, trial.executor)).copied();
+                let gbps = if has_like { like } else { before.or(like) }?;
+                return Some(Expected { gbps, basis: Basis::LikeLinks });
             };
             let is_doubtful = |like: f64| {
                 own / like < SLOW
@@ -200,8 +206,12 @@ impl<'a> Criteria<'a> {
 
     fn uses_pcie(&self, gpu: GpuIndex) -> bool {
         let gpu = self.topology.gpu(gpu);
-        let is_it = |name| gpu.model.as_ref().is_some_and(|model| model.starts_with(name));
-        !gpu.vendor.info().products.iter().any(|product| !product.uses_pcie && is_it(product.name))
+        // Some drivers leave the maker out of a GPU's name.
+        let is_it = |name| gpu.model.as_ref().is_some_and(|model| model.contains(name));
+        !gpu.vendor.info().products.iter().any(|product| {
+            !product.uses_pcie
+                && is_it(product.name.split_once(' ').map_or(product.name, |it| it.1))
+        })
     }
 
     /// The GPUs whose PCIe link is narrow or slow under load, with the peak that is expected of it.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use topobind_node::deadlines::STALL;
 use topobind_node::topology::visibility::partitions;
-use topobind_node::topology::{GpuIndex, PciAddress};
+use topobind_node::topology::{GpuIndex, PciAddress, Vendor};
 
 use super::{Judge, list};
 use crate::check::probe::{Sample, Stop};
@@ -72,9 +72,15 @@ impl Judge<'_> {
     pub(super) fn lost_gpus(&mut self) {
         let (criteria, before) = (self.criteria, &self.evidence.before);
         let (topology, board) = (criteria.topology, before.board.as_ref());
-        let (present, on_bus) = (topology.gpus().len(), board.map(|board| board.gpus));
-        let is_absent =
-            |pci: &&PciAddress| topology.gpus().iter().all(|gpu| gpu.pci != Some(**pci));
+        // Without NVIDIA's driver the topology has the GPUs of the PCI tree.
+        let has_no_driver = criteria.discovered
+            && topology.gpus().iter().all(|gpu| gpu.vendor == Vendor::Nvidia)
+            && board.is_some_and(|board| board.gpus > 0 && board.driverless.len() == board.gpus);
+        let present = if has_no_driver { 0 } else { topology.gpus().len() };
+        let on_bus = board.map(|board| board.gpus);
+        let is_absent = |pci: &&PciAddress| {
+            has_no_driver || topology.gpus().iter().all(|gpu| gpu.pci != Some(**pci))
+        };
         let driverless =
             Vec::from_iter(board.iter().flat_map(|board| &board.driverless).filter(is_absent));
         // NVML omits what a cgroup hides, and the PCI tree does not.
@@ -100,7 +106,8 @@ impl Judge<'_> {
         }
         if let (true, Some(count)) = (lost.is_empty() && !criteria.simulated, lacking) {
             let is_whole = |gpu: usize| partitions(topology, GpuIndex(gpu)).count() == 1;
-            let is_off_bus = on_bus.is_some_and(|found| (1..count).contains(&found))
+            // With twice as many in Slurm's count, the GPUs may only have lost their partitions.
+            let is_off_bus = on_bus.is_some_and(|found| found < count && count < 2 * found)
                 && (0..present).all(is_whole)
                 && present > 0;
             let severity = if is_off_bus { Severity::Damage } else { Severity::Fail };

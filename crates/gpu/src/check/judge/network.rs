@@ -19,13 +19,20 @@ impl Judge<'_> {
             .filter(counts)
             .filter(|known| !before.ports.iter().any(|port| known.is(port)))
         {
-            let subject = gone.id.map_or(Subject::Node, Subject::Port);
-            let what = if gone.id.is_some() {
-                format!("({}) is gone", gone.name)
+            if let Some(id) = gone.id {
+                self.find_down(
+                    Subject::Port(id),
+                    &format!("({}) is gone", gone.name),
+                    before.is_starting(),
+                );
             } else {
-                format!("lacks the port {}", gone.name)
-            };
-            self.find_down(subject, &what, before.is_starting());
+                // The fleet's baseline may be for the same GPUs on another board.
+                let what = format!("lacks the port {} of the fleet's baseline", gone.name);
+                self.find_fault(
+                    Subject::Node,
+                    &Fault::new(Kind::Network, "port-down", Severity::Warn, what),
+                );
+            }
         }
         for id in self.evidence.ports_once_up.iter().filter(|_| before.has_all_ports) {
             let is_named = recorded.iter().any(|known| known.id == Some(*id))
@@ -45,6 +52,8 @@ impl Judge<'_> {
                     &format!("({}) is down", port.name),
                     before.is_starting(),
                 );
+            } else if self.evidence.ports_lost_before.contains(&port.id) {
+                self.find_port(port, "port-down", false, 0.0, "is down, as it was before the boot");
             } else if port.is_infiniband
                 && port.errors.get(DOWNS) > Some(&0)
                 && !before.is_starting()

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use topobind_node::topology::GpuIndex;
 use topobind_node::verdict::Verdict;
 
 use super::{Judge, Shortfall, list};
@@ -38,9 +39,23 @@ impl Judge<'_> {
                 self.find_slow(culprit, worst);
             }
         }
+        self.note_unsettled();
         self.result.weak.extend(slow);
         self.note_unjudged(&unjudged);
         self.result.unjudged = unjudged;
+    }
+
+    /// Links that others may use show nothing, and a GPU that is tested alone nothing of its links.
+    fn note_unsettled(&mut self) {
+        let (criteria, evidence) = (self.criteria, self.evidence);
+        let links = evidence.trials.iter().map(|trial| trial.route.link());
+        self.result.unsettled.extend(links.clone().filter(|link| criteria.is_contended(*link)));
+        let has_peer = |gpu: GpuIndex| {
+            let mut peers = links.clone().filter(|link| matches!(link, Subject::Link(..)));
+            peers.any(|link| link.touches(gpu) && !criteria.is_contended(link))
+        };
+        let alone = evidence.ready.iter().filter(|gpu| !criteria.whole_node && !has_peer(**gpu));
+        self.result.unsettled.extend(alone.map(|gpu| Subject::Gpu(*gpu)));
     }
 
     fn find_slow(&mut self, culprit: Subject, worst: Shortfall) {

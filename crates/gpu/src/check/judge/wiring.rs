@@ -113,6 +113,9 @@ impl Judge<'_> {
                 }
                 Some(Widths(now, then)) => {
                     let name = self.name(Subject::Gpu(*gpu));
+                    self.result
+                        .unsettled
+                        .extend((!self.criteria.whole_node).then_some(Subject::Gpu(*gpu)));
                     self.result.notes.push(format!("{name} has {now} of its {then} NVLinks"));
                 }
                 None => {}
@@ -180,12 +183,16 @@ impl Judge<'_> {
             // A topology from a file shows no loss, but NVML may.
             let counted = self.evidence.before.gpus.get(&gpu).and_then(|reading| reading.nvlinks);
             let count = match (criteria.discovered || criteria.simulated, counted) {
+                // The width between two GPUs on switches is that of the narrower one.
+                (true, Some(count)) if own.to_switches > 0 && !criteria.simulated => count,
                 (true, _) => own.links(),
                 (false, Some(count)) => count,
                 (false, None) => continue,
             };
-            let (widths, is_switched) =
-                (Widths(count, usual(Degree::links)), usual(|degree| degree.to_switches) > 0);
+            // Switches give all GPUs the same, so one that has all its links is enough to tell.
+            let is_switched = usual(|degree| degree.to_switches) > 0;
+            let most = if is_switched { self.most_nvlinks() } else { 0 };
+            let widths = Widths(count, usual(Degree::links).max(most));
             let is_mesh = is_switched || usual(|degree| degree.peers) >= 2;
             if !is_mesh
                 || !criteria.is_slow(widths.share())
@@ -198,9 +205,14 @@ impl Judge<'_> {
             if criteria.whole_node || self.evidence.ready.len() > 1 && (is_switched || count == 0) {
                 self.find_loss(Subject::Gpu(gpu), widths, &what);
             } else {
+                self.result.unsettled.insert(Subject::Gpu(gpu));
                 self.result.notes.push(format!("{} {what}", self.name(Subject::Gpu(gpu))));
             }
         }
+    }
+
+    fn most_nvlinks(&self) -> u32 {
+        self.evidence.before.gpus.values().filter_map(|reading| reading.nvlinks).max().unwrap_or(0)
     }
 
     /// On a board with NVSwitches every GPU has links. Elsewhere it may lack a bridge by design.

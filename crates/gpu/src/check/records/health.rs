@@ -67,7 +67,17 @@ struct GpuEntry {
 struct PortEntry {
     id: PortId,
     was_up: bool,
+    /// Whether it has been up, in this boot or before, and was not at the last look.
+    #[serde(default)]
+    is_lost: bool,
     errors: Rates,
+}
+
+impl PortEntry {
+    /// An adapter's firmware may carry its counts over a reboot, so they start at the first look.
+    fn new(id: PortId) -> Self {
+        Self { id, was_up: false, is_lost: false, errors: Rates::default() }
+    }
 }
 
 /// A package, by its address or else by its index. Neither changes during a boot.
@@ -134,8 +144,11 @@ impl Health {
     ) {
         if self.boot.as_ref() != Some(&readings.boot) {
             let is_first = self.boot.is_none();
-            *self =
-                Self { boot: Some(readings.boot.clone()), latest: self.latest, ..Self::default() };
+            let lost = self.ports.iter().filter(|port| port.is_lost);
+            let ports =
+                lost.map(|port| PortEntry { is_lost: true, ..PortEntry::new(port.id) }).collect();
+            let (boot, latest) = (Some(readings.boot.clone()), self.latest);
+            *self = Self { boot, latest, ports, ..Self::default() };
             if let Some(earlier) = is_first.then(earlier).flatten() {
                 earlier.carry_into(self, readings);
             }
@@ -174,16 +187,19 @@ impl Health {
             let entry = self.entry(Slot::of(&Identity::of(topology, *gpu)), readings);
             entry.corrected.advance(&reading.corrected, time(readings), is_stale);
             let (part, job) = (Part::Gpu(entry.slot), entry.job.filter(|_| blames_job));
-            let rises = entry.new_uncorrectable(reading, is_stale);
-            self.add_counted(part, Severity::Damage, rises, job);
+            // Firmware can cause a PCIe error on every node as it boots, so that is no damage.
+            let rises = entry.new_uncorrectable(reading, is_stale).into_iter();
+            let (on_pcie, in_memory) = rises.partition(|(name, _)| name.starts_with("AER"));
+            self.add_counted(part, Severity::Damage, in_memory, job);
+            self.add_counted(part, Severity::Fail, on_pcie, job);
         }
         for port in &readings.ports {
             if self.ports.iter().all(|entry| entry.id != port.id) {
-                // An adapter's firmware may carry its counts over a reboot.
-                self.ports.push(PortEntry { id: port.id, was_up: false, errors: Rates::default() });
+                self.ports.push(PortEntry::new(port.id));
             }
             for entry in self.ports.iter_mut().filter(|entry| entry.id == port.id) {
                 entry.was_up |= port.up;
+                entry.is_lost = !port.up && (entry.was_up || entry.is_lost);
                 entry.errors.advance(&port.errors, time(readings), is_stale);
             }
         }
@@ -203,10 +219,13 @@ impl Health {
         blames_job: bool,
     ) {
         let entry = self.gpus.iter().find(|entry| Some(entry.slot) == slot);
+        let (part, job) = (slot.map_or(Part::Node, Part::Gpu), entry.and_then(|entry| entry.job));
         if entry.is_some_and(|entry| sequence < entry.passed_over) {
+            if self.events.iter().any(|it| (it.part, &it.fault.code) == (part, &fault.code)) {
+                return;
+            }
             fault.severity = fault.severity.min(Severity::Warn);
         }
-        let (part, job) = (slot.map_or(Part::Node, Part::Gpu), entry.and_then(|entry| entry.job));
         if fault.code == RECOVERY_LINE {
             self.events
                 .retain(|event| (event.part, event.fault.code.as_str()) != (part, RECOVERY_LINE));
@@ -257,17 +276,28 @@ impl Health {
         self.events.retain(|event| !numbers.contains(&event.number));
     }
 
-    /// Has the rates of the GPUs in a reading count anew, and on request those of the ports.
+    /// Has the rates of the GPUs in a reading count anew, and on request those of the ports, which
+    /// also accepts the ports that were lost before the boot.
     pub fn restart_rates(&mut self, topology: &Topology, readings: &Readings, with_ports: bool) {
         for gpu in readings.gpus.keys() {
             self.entry(Slot::of(&Identity::of(topology, *gpu)), readings)
                 .corrected
                 .restart(time(readings));
         }
-        self.ports
-            .iter_mut()
-            .filter(|_| with_ports)
-            .for_each(|port| port.errors.restart(time(readings)));
+        for port in self.ports.iter_mut().filter(|_| with_ports) {
+            port.errors.restart(time(readings));
+            port.is_lost &= port.was_up;
+        }
+    }
+
+    /// Takes the ports that are down for ones that are meant to be.
+    pub fn forget_lost_ports(&mut self) {
+        self.ports.retain(|port| !port.is_lost);
+    }
+
+    /// The ports that went down in an earlier boot, and have not been up since.
+    pub fn ports_lost_before(&self) -> BTreeSet<PortId> {
+        self.ports.iter().filter(|it| it.is_lost && !it.was_up).map(|entry| entry.id).collect()
     }
 
     /// The ports that some look of this boot has found up.

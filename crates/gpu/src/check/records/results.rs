@@ -1,7 +1,7 @@
 //! What the looks have found, for `status` and the metrics. A finding stays until a look that could
 //! show it does not.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,7 @@ use topobind_node::topology::{GpuIndex, Topology};
 use topobind_node::verdict::{Kind, Verdict};
 
 use crate::check::report::{Finding, Origin, Report};
+use crate::check::subject::{Route, Subject};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Results {
@@ -23,6 +24,13 @@ pub struct Results {
     /// All that stands, the gravest first.
     #[serde(default)]
     pub findings: Vec<Recorded>,
+    /// What was expected of the transfers that were slow when last judged. A look at few GPUs may
+    /// have nothing else to hold them against.
+    #[serde(default)]
+    slow: Vec<SlowTransfer>,
+    /// How many checks in a row could not even tell which GPUs to test.
+    #[serde(default)]
+    pub blind_in_a_row: u32,
     /// The boot of the last look. `None` if an earlier release made it, which kept no findings.
     boot: Option<String>,
 }
@@ -30,6 +38,13 @@ pub struct Results {
 impl Record for Results {
     const FILE: &'static str = "results.json";
     const VERSION: u32 = 1;
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct SlowTransfer {
+    route: Route<Identity>,
+    executor: char,
+    expected: f64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,10 +89,23 @@ pub struct Look<'a> {
     pub read: Option<Vec<GpuIndex>>,
     /// The GPUs that it was to test, each with whether all of its transfers ran.
     pub due: Vec<(GpuIndex, bool)>,
+    /// Whether it was to move data, and could not tell on which GPUs.
+    pub is_blind: bool,
+    /// The parts whose links it could not judge, although their transfers ran.
+    pub unsettled: BTreeSet<Subject>,
+    /// Each transfer whose speed it judged, with its executor, and if it is slower than like
+    /// links their rate.
+    pub judged: BTreeMap<(Route, char), Option<f64>>,
 }
 
 fn this_boot() -> String {
     state::boot_id(Path::new("/"))
+}
+
+impl SlowTransfer {
+    fn key(&self, topology: &Topology) -> Option<(Route, char)> {
+        Some((self.route.rename(|gpu| gpu.find(topology))?, self.executor))
+    }
 }
 
 impl Results {
@@ -106,6 +134,20 @@ impl Results {
             .chain(of_gpus.map(|it| it.verdict))
             .chain(of_check)
             .max()
+    }
+
+    /// The expected rates of the slow transfers, by their routes between packages and their executors.
+    pub fn slow_transfers(&self, topology: &Topology) -> BTreeMap<(Route, char), f64> {
+        let known = |it: &SlowTransfer| Some((it.key(topology)?, it.expected));
+        self.slow.iter().filter_map(known).collect()
+    }
+
+    fn record_speeds(&mut self, Look { topology, judged, .. }: &Look<'_>, is_whole: bool) {
+        self.slow.retain(|it| it.key(topology).map_or(!is_whole, |key| !judged.contains_key(&key)));
+        self.slow.extend(judged.iter().filter_map(|(&(route, executor), expected)| {
+            let route = route.rename(|gpu| Some(Identity::of(topology, *gpu)))?;
+            Some(SlowTransfer { route, executor, expected: (*expected)? })
+        }));
     }
 
     /// Leaves out the errors that a reboot has ended, and those that an administrator has accepted.
@@ -211,10 +253,19 @@ impl Results {
             origin: finding.origin,
             found: dated(finding.verdict, &finding.text),
         };
+        let is_unsettled = |finding: &Recorded| {
+            matches!(finding.kind, Kind::Slow | Kind::Link)
+                && look.unsettled.iter().any(|part| part.name(|_| None) == finding.part)
+        };
+        self.record_speeds(look, is_whole);
+        self.blind_in_a_row =
+            if tested.is_empty() { self.blind_in_a_row + u32::from(look.is_blind) } else { 0 };
         self.revise(look.findings.iter().map(recorded).collect(), |finding| match finding.origin {
             Origin::Event(_) | Origin::Rate => true,
             Origin::Reading => look.read.as_ref().is_some_and(|read| covers(read, finding)),
-            Origin::Transfer => !tested.is_empty() && covers(&tested, finding),
+            Origin::Transfer => {
+                !tested.is_empty() && covers(&tested, finding) && !is_unsettled(finding)
+            }
         });
         self.gpus.retain(|result| !is_whole || result.gpu.find(topology).is_some());
     }

@@ -16,7 +16,7 @@ use super::scope::{Scope, Site, Trigger};
 use super::transfers::Transfers;
 use super::{BaselineUse, Check, Monitor};
 use crate::check::evidence::{Evidence, StandingError, Trial};
-use crate::check::judge::criteria::Criteria;
+use crate::check::judge::criteria::{Basis, Criteria};
 use crate::check::judge::{self, Judgement};
 use crate::check::process::Process;
 use crate::check::reading::{Readings, Severity};
@@ -24,7 +24,7 @@ use crate::check::records::baseline::{ApplicableBaseline, Baseline};
 use crate::check::records::fleet_baseline::FleetBaseline;
 use crate::check::records::health::Health;
 use crate::check::records::results::{Look, Results};
-use crate::check::records::unfinished::{PendingTransfers, StuckWorker};
+use crate::check::records::unfinished::{PendingTransfers, StuckWorker, between_packages};
 use crate::check::records::weak_links;
 use crate::check::report::{
     Finding, GpuEntry, Kind, Origin, PortEntry, Report, TransferEntry, rounded,
@@ -86,14 +86,19 @@ impl<'a> CheckRun<'a> {
         let site = Site::new(topology, &granted, &check.node, program, patience(check));
 
         let scope = match &described {
-            Described::Not(cause) => Scope { untested: vec![cause.clone()], ..Scope::default() },
+            Described::Not(cause) => Scope::nothing(cause),
             _ => site.scope(&check.trigger, check.gpus.as_deref(), patience(check)),
         };
         // Another job's prolog leaves no trace in slurmd's directory, but needs a GPU that we lack.
         let by_hand = matches!(check.trigger, Trigger::Command);
         let (other_jobs, discovered) =
             (!site.no_other_job(check.job), described == Described::ByDriver);
+        let results: Results = check.load();
         let criteria = Criteria {
+            slow_before: match check.baseline {
+                BaselineUse::Replace => Default::default(),
+                _ => results.slow_transfers(topology),
+            },
             topology,
             baseline: baseline(check, topology, discovered),
             floor: check.floor,
@@ -139,7 +144,6 @@ impl<'a> CheckRun<'a> {
             this.clear();
         }
         if check.moves_data() && !due.is_empty() {
-            let results: Results = check.load();
             let before = |gpu: &GpuIndex| {
                 let known = results
                     .gpus
@@ -149,6 +153,8 @@ impl<'a> CheckRun<'a> {
             };
             this.evidence.untested_before = due.iter().map(before).collect();
         }
+        let is_blind = check.moves_data() && this.scope.is_blind && !by_hand;
+        this.evidence.blind_before = is_blind.then_some(results.blind_in_a_row);
         if check.moves_data() && !due.is_empty() && this.has_read {
             this.spare_exclusive_gpus(&mut gpus);
             let mut transfers = Transfers {
@@ -228,6 +234,7 @@ impl<'a> CheckRun<'a> {
         };
         self.evidence.errors = self.standing.iter().filter_map(ours).collect();
         self.evidence.ports_once_up = health.ports_once_up();
+        self.evidence.ports_lost_before = health.ports_lost_before();
         self.health = Some(health);
     }
 
@@ -382,7 +389,20 @@ impl<'a> CheckRun<'a> {
             |finding: &&Finding| matches!(finding.origin, Origin::Reading | Origin::Transfer);
         let mut findings = judge::findings_of(criteria, &self.standing, &evidence.before);
         findings.extend(judgement.findings.iter().filter(is_seen).cloned());
+        let trials = evidence.trials.iter().zip(&judgement.expected);
+        let judged = trials.filter_map(|(trial, expected)| {
+            let (expected, link) = ((*expected)?, trial.route.link());
+            let is_slow = judgement.weak.contains_key(&link);
+            let key = (between_packages(criteria.topology, trial.route), trial.executor);
+            (is_slow || judgement.well.contains(&link)).then_some((
+                key,
+                (is_slow && expected.basis == Basis::LikeLinks).then_some(expected.gbps),
+            ))
+        });
         Look {
+            is_blind: evidence.blind_before.is_some(),
+            unsettled: judgement.unsettled.clone(),
+            judged: judged.collect(),
             topology: criteria.topology,
             findings,
             read: self.has_read.then(|| evidence.before.gpus.keys().copied().collect()),
@@ -416,6 +436,9 @@ impl<'a> CheckRun<'a> {
             if let Some(link) = self.judgement.unjudged.first() {
                 return Err(SaveError::Unjudged(name(*link)));
             }
+        }
+        if afresh {
+            self.check.revise(self.health.clone(), Health::forget_lost_ports);
         }
         let is_slow = |link| self.judgement.weak.contains_key(&link);
         Ok(state::update(store, |baseline: &mut Baseline| {

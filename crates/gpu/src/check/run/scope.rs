@@ -57,11 +57,13 @@ pub struct Scope {
     pub untested: Vec<String>,
     /// Whether all that Slurm hands out was asked for, or without Slurm all that the node has.
     pub whole_node: bool,
+    /// Whether it has no GPU for a fault of the node or its set-up, and not for jobs that hold them.
+    pub is_blind: bool,
 }
 
 impl Scope {
-    fn nothing(cause: impl Display) -> Self {
-        Self { untested: vec![cause.to_string()], ..Self::default() }
+    pub(super) fn nothing(cause: impl Display) -> Self {
+        Self { untested: vec![cause.to_string()], is_blind: true, ..Self::default() }
     }
 }
 
@@ -181,8 +183,13 @@ impl<'a> Site<'a> {
             Err(error) => return unknown(&error),
         };
         let Some(in_use) = status.gpus_in_use else {
-            return unknown(&"Slurm gives no indices for them");
+            let cause =
+                "Slurm gives no indices for shards, or without Type= or Cores= in gres.conf";
+            return Scope { is_blind: false, ..unknown(&cause) };
         };
+        if status.gpu_count == 0 && !self.topology.gpus().is_empty() {
+            return Scope::nothing("nothing to test: the node has no Gres=gpu in slurm.conf");
+        }
         let handed_out: IdSet = (0..status.gpu_count.min(IdSet::MAX as usize) as u32).collect();
         let free = handed_out.difference(&in_use);
         if free.is_empty() {

@@ -15,11 +15,12 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use topobind_node::state;
 use topobind_node::topology::{GpuIndex, PciAddress};
+use topobind_node::verdict::Kind;
 
 use super::kernel_log::KernelLog;
 use super::recorder::{self, Recorder};
 use super::sysfs::PciPath;
-use crate::check::reading::{Answer, PcieLink, Reading, Readings, Source};
+use crate::check::reading::{Answer, Fault, PcieLink, Reading, Readings, Severity, Source};
 use crate::driver::nvml::{self, Device, Nvml};
 
 /// What to read.
@@ -116,7 +117,19 @@ impl Sensors {
             let read =
                 |device| nvidia::read(&self.root, device, with_peers, &mut reading, recorder);
             let error = devices[&gpu].clone().and_then(read).err();
-            reading.lost = error.filter(nvml::Error::is_lost).map(|error| error.to_string());
+            match error.filter(nvml::Error::is_lost) {
+                // One fault of the driver or the fabric can cause this on many nodes.
+                Some(error) if error.asks_for_reset() => {
+                    let text = format!("needs a reset: {error}");
+                    reading.conditions.push(Fault::new(
+                        Kind::Errors,
+                        "recovery",
+                        Severity::Fail,
+                        text,
+                    ));
+                }
+                error => reading.lost = error.map(|error| error.to_string()),
+            }
             if recorder.is_keeping() {
                 self.pcie(gpu, recorder);
             }

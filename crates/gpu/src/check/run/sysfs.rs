@@ -116,6 +116,12 @@ impl PciPath {
         };
         let ends = self.directories.iter().filter_map(|directory| read(directory));
         ends.reduce(|a, b| PcieLink { gts: a.gts.min(b.gts), lanes: a.lanes.min(b.lanes) })
+            .filter(|_| self.has_port())
+    }
+
+    /// A virtual machine may show only the device, whose slot can be narrower by design.
+    fn has_port(&self) -> bool {
+        self.directories.len() > 1
     }
 
     /// Adds the counters that can be read.
@@ -124,7 +130,7 @@ impl PciPath {
             return recorder.keep(Source::Sysfs, "its PCI device", || Answer::Unsupported);
         };
         let mut device = Files { directory, levels_up: 0, recorder };
-        reading.pcie_capacity = self.capacity();
+        (reading.pcie_capacity, reading.has_pcie_port) = (self.capacity(), self.has_port());
         read_ras(&mut device, reading);
         reading.corrected("PCIe replay", device.number("pcie_replay_count"));
         reading.in_use = device.number("gpu_busy_percent") >= Some(BUSY_PERCENT);

@@ -133,7 +133,6 @@ macro_rules! functions {
 
 functions!(Common {
     init(flags: c_uint) = "hipInit", "cuInit";
-    version(version: *mut c_int) = "hipRuntimeGetVersion", "cuDriverGetVersion";
     device_count(count: *mut c_int) = "hipGetDeviceCount", "cuDeviceGetCount";
     device_get(device: *mut c_int, ordinal: c_int) = "hipDeviceGet", "cuDeviceGet";
     pci_bus_id(text: *mut c_char, length: c_int, device: c_int) =
@@ -174,6 +173,10 @@ functions!(Common {
     ) = "hipModuleLaunchKernel", "cuLaunchKernel";
 });
 
+functions!(About {
+    version(version: *mut c_int) = "hipRuntimeGetVersion", "cuDriverGetVersion";
+});
+
 functions!(HipOnly {
     set_device(device: c_int) = "hipSetDevice", "";
     enable_peer(peer: c_int, flags: c_uint) = "hipDeviceEnablePeerAccess", "";
@@ -192,7 +195,9 @@ functions!(CudaOnly {
 
 /// Every function that returns a status.
 pub fn declarations() -> impl Iterator<Item = &'static Declaration> {
-    [Common::DECLARATIONS, HipOnly::DECLARATIONS, CudaOnly::DECLARATIONS].into_iter().flatten()
+    [Common::DECLARATIONS, About::DECLARATIONS, HipOnly::DECLARATIONS, CudaOnly::DECLARATIONS]
+        .into_iter()
+        .flatten()
 }
 
 /// The functions that only one of the runtimes has.
@@ -204,6 +209,8 @@ pub(super) enum Specific {
 pub(super) struct Api {
     common: Common,
     pub(super) specific: Specific,
+    /// No transfer needs it.
+    pub(super) about: Result<About, String>,
 }
 
 impl std::ops::Deref for Api {
@@ -229,7 +236,8 @@ impl Api {
             Flavor::Hip => Specific::Hip(HipOnly::load(library, error_names)?),
             Flavor::Cuda => Specific::Cuda(CudaOnly::load(library, error_names)?),
         };
-        Ok(Self { common: Common::load(library, error_names)?, specific })
+        let about = About::load(library, error_names);
+        Ok(Self { common: Common::load(library, error_names)?, specific, about })
     }
 
     /// The file that the loader took the library from.

@@ -75,7 +75,7 @@ pub(super) fn start(
             observer.preparing(Device::Gpu(index));
             let block_size = setup.block_size.unwrap_or(USUAL_BLOCK_SIZE);
             let queues = runtime.open(ordinal).and_then(|context| {
-                Queues::open(context, topology.gpu(index).arch.as_deref(), block_size)
+                Queues::open(context, topology.gpu(index).arch.as_deref(), block_size, flavor)
                     .map_err(|error| context.explain(error))
             });
             queues.map_err(|error| match error.cause {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use strum::EnumCount;
 
-use super::{Adapter, AdapterKind, Port, PortState};
+use super::{Adapter, AdapterKind, Fabric, Port, PortState};
 use crate::topology::{Distance, Gpu, GpuIndex};
 
 /// A port with less than this share of the rate of an equally near one is passed over.
@@ -33,6 +33,9 @@ pub struct JobNetwork<'a> {
     ports: Vec<(usize, Port)>,
     /// The allowed ports that are not down, on any network. A snapshot may name one for a GPU.
     working: Vec<(usize, Port)>,
+    /// Whether the ports that are down would make another fabric the best. The job's other nodes
+    /// may then have chosen either, so no port is sure to reach them, and there is no candidate.
+    pub is_in_doubt: bool,
 }
 
 impl<'a> JobNetwork<'a> {
@@ -47,9 +50,16 @@ impl<'a> JobNetwork<'a> {
             }
         }
         let has_fabric = working.iter().any(|(at, _)| adapters[*at].is_on_fabric());
-        working.retain(|(_, port)| port.state != Some(PortState::Down));
-        let ports = if has_fabric { on_best_fabric(adapters, &working) } else { working.clone() };
-        Self { adapters, ports, working }
+        let is_down = |(_, port): &mut (usize, Port)| port.state == Some(PortState::Down);
+        let down: Vec<_> = working.extract_if(.., is_down).collect();
+        let is_in_doubt = best_fabric(adapters, &working)
+            != best_fabric(adapters, &mended(adapters, &working, &down));
+        let ports = match has_fabric {
+            true if is_in_doubt => Vec::new(),
+            true => on_best_fabric(adapters, &working),
+            false => working.clone(),
+        };
+        Self { adapters, ports, working, is_in_doubt }
     }
 
     /// The ports that serve a GPU equally well, in the adapters' order: the nearest or, if a
@@ -99,15 +109,33 @@ impl<'a> JobNetwork<'a> {
     }
 }
 
-/// The ports on the fabric with the most bandwidth, but for those that are too slow to be part of
-/// its main network.
-fn on_best_fabric(adapters: &[Adapter], ports: &[(usize, Port)]) -> Vec<(usize, Port)> {
+/// The fabric whose ports have the most bandwidth.
+fn best_fabric(adapters: &[Adapter], ports: &[(usize, Port)]) -> Option<Fabric> {
     let fabric = |(at, port): &(usize, Port)| adapters[*at].fabric(port);
     // A rate that no source records must not count against its fabric.
     let rates = ports.iter().filter(|it| fabric(it).is_some()).filter_map(|(_, port)| port.mbits);
     let fastest = rates.max().unwrap_or(1);
-    let best =
-        heaviest(ports.iter().filter_map(|it| Some((fabric(it)?, it.1.mbits.unwrap_or(fastest)))));
+    heaviest(ports.iter().filter_map(|it| Some((fabric(it)?, it.1.mbits.unwrap_or(fastest)))))
+}
+
+/// The working ports, and those that are down at the best rate of their fabric, if it has any.
+fn mended(
+    adapters: &[Adapter],
+    working: &[(usize, Port)],
+    down: &[(usize, Port)],
+) -> Vec<(usize, Port)> {
+    let fabric = |(at, port): &(usize, Port)| adapters[*at].fabric(port);
+    let mend = |lost: &(usize, Port)| {
+        let like = working.iter().filter(|it| fabric(it) == fabric(lost));
+        Some((lost.0, Port { mbits: like.map(|(_, port)| port.mbits).max()?, ..lost.1 }))
+    };
+    working.iter().copied().chain(down.iter().filter_map(mend)).collect()
+}
+
+/// The ports on the best fabric, but for those that are too slow to be part of its main network.
+fn on_best_fabric(adapters: &[Adapter], ports: &[(usize, Port)]) -> Vec<(usize, Port)> {
+    let fabric = |(at, port): &(usize, Port)| adapters[*at].fabric(port);
+    let best = best_fabric(adapters, ports);
     let on_best = || ports.iter().filter(|it| best.is_some() && fabric(it) == best);
     let rates = on_best().filter_map(|(_, port)| port.mbits);
     let usual = heaviest(rates.map(|mbits| (Reverse(mbits), mbits))).map_or(0, |rate| rate.0);

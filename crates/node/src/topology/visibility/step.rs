@@ -66,6 +66,11 @@ impl StepVariables {
         }
     }
 
+    /// Whether the step has MIG instances, of which a process can use only one.
+    pub fn names_mig(&self) -> bool {
+        lists().into_iter().filter_map(|name| self.get(name)).any(|list| list.contains("MIG-"))
+    }
+
     /// The variables that give a task the step's GPUs at these places in Slurm's list.
     ///
     /// A runtime with several filters would apply each list to what the one before has left. Given

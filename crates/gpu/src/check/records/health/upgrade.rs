@@ -5,6 +5,7 @@
 use serde::{Deserialize, Serialize};
 use topobind_node::sys::store::Record;
 use topobind_node::topology::identity::Identity;
+use topobind_node::topology::vendor;
 use topobind_node::verdict::Kind;
 
 use super::{Health, Part, PortEntry, Rates, Slot, time};
@@ -76,7 +77,8 @@ impl EarlierCounters {
         }
         let port = |Port { id, downs }| {
             let downs = Counts::from_iter(downs.map(|count| (DOWNS.to_owned(), count)));
-            PortEntry { id, was_up: true, errors: Rates::starting_at(&downs, time(readings)) }
+            let errors = Rates::starting_at(&downs, time(readings));
+            PortEntry { was_up: true, errors, ..PortEntry::new(id) }
         };
         health.ports = self.ports.into_iter().map(port).collect();
         // What only warned is a rate, or is read again from the log or the driver.
@@ -85,7 +87,10 @@ impl EarlierCounters {
                 let fault = match text.strip_prefix("logged Xid ").and_then(|it| it.split_once(' '))
                 {
                     Some((number, _)) => {
-                        Fault::new(Kind::Errors, &format!("xid:{number}"), Severity::Fail, &text)
+                        let known = number.parse().ok().and_then(vendor::xid_impact);
+                        let severity =
+                            known.map_or(Severity::Fail, |it| Severity::Fail.max(it.0.into()));
+                        Fault::new(Kind::Errors, &format!("xid:{number}"), severity, &text)
                     }
                     None => Fault::new(Kind::Errors, "uncorrectable", Severity::Damage, text),
                 };

@@ -61,8 +61,16 @@ pub(super) fn read(root: &Path, readings: &mut Readings, recorder: &mut Recorder
             .map(|it| it.address)
             .collect(),
         has_nvswitches: bus.devices.iter().any(is_nvswitch) || adapters.iter().any(is_bridge),
-        nvlink_is_off: counter(&parameters, "NvLinkDisable") > Some(0),
+        nvlink_is_off: is_nvlink_off(&parameters),
     });
+}
+
+/// `NvLinkDisable` only stands for the lowest bit of a registry key, which a site may set itself.
+fn is_nvlink_off(parameters: &str) -> bool {
+    let value = parameters.split_once("RMNvLinkControl=").map_or("", |it| it.1);
+    let last_digit = value.chars().take_while(char::is_ascii_alphanumeric).last();
+    counter(parameters, "NvLinkDisable") > Some(0)
+        || last_digit.and_then(|digit| digit.to_digit(16)).is_some_and(|digit| digit % 2 == 1)
 }
 
 fn management_ports(adapter: &Adapter) -> impl Iterator<Item = PortId> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use crate::driver::gpu::{
-    Cause, Context, Error, Event, Kernels, Launch, Span, Stream, VerifyResults,
+    Cause, Context, Error, Event, Flavor, Kernels, Launch, Span, Stream, VerifyResults,
 };
 use crate::sweep::backend::{Completion, Done, Operation};
 use crate::sweep::{ExecutorKind, Pattern};
@@ -41,6 +41,8 @@ pub(super) struct Queues {
     markers: usize,
     /// Where the timed operations that are under way began.
     origin: Event,
+    /// So many streams never wait for each other's turn before they start.
+    side_by_side: usize,
     reports: VerifyResults,
 }
 
@@ -49,6 +51,7 @@ impl Queues {
         context: Context,
         arch: Option<&str>,
         block_size: u32,
+        flavor: Flavor,
     ) -> Result<Self, Error> {
         let reports = VerifyResults::new(context, MOST_PENDING)?;
         let kernels = match Kernels::load(context, arch) {
@@ -65,6 +68,8 @@ impl Queues {
             idle: Vec::new(),
             markers: 0,
             origin: context.event(true)?,
+            // HIP's few queues also serve its own work. CUDA has 8 connections to a GPU.
+            side_by_side: if flavor == Flavor::Hip { 1 } else { 8 },
             reports,
         })
     }
@@ -158,10 +163,10 @@ impl Queues {
 
     /// Takes the operations that have ended. It does not wait.
     pub(super) fn collect(&mut self, finished: &mut Vec<Completion>) {
+        let origin = Some(&self.origin).filter(|_| self.streams.len() > self.side_by_side);
         for queue in self.pending.values_mut() {
-            while let Some(result) = queue
-                .front()
-                .and_then(|front| front.result(&self.reports, &self.origin).transpose())
+            while let Some(result) =
+                queue.front().and_then(|front| front.result(&self.reports, origin).transpose())
             {
                 let Some(Pending { id, marker, .. }) = queue.pop_front() else { break };
                 finished.push((id, result.map_err(Into::into)));
@@ -172,7 +177,11 @@ impl Queues {
 }
 
 impl Pending {
-    fn result(&self, reports: &VerifyResults, origin: &Event) -> Result<Option<Done>, Error> {
+    fn result(
+        &self,
+        reports: &VerifyResults,
+        origin: Option<&Event>,
+    ) -> Result<Option<Done>, Error> {
         if !self.marker.end.is_reached()? {
             return Ok(None);
         }
@@ -180,7 +189,9 @@ impl Pending {
         if self.timed {
             done.seconds = self.marker.stop.seconds_since(&self.marker.start)?;
             // Its stream may have been quicker than the origin's.
-            if origin.is_reached()? {
+            if let Some(origin) = origin
+                && origin.is_reached()?
+            {
                 done.delay = self.marker.start.seconds_since(origin)?.max(0.0);
             }
         }
