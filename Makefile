@@ -16,7 +16,7 @@ TEST := cargo test --locked --no-fail-fast --workspace
 export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 2)))
 
 .PHONY: all demo downloads build-tests test test-deployment test-releases test-packages test-guest \
-	test-frameworks test-gpu lint check-aarch64 deny bench fuzz kernels install uninstall deb rpm clean
+	test-frameworks test-network test-gpu lint check-aarch64 deny bench fuzz kernels install uninstall deb rpm clean
 
 # Real files, so that `sudo make install` after `make` needs no Rust. They are copies, because other
 # cargo commands replace the originals with ones of other features.
@@ -54,7 +54,7 @@ test: all
 	@scripts/install-packages test
 	$(TEST)
 
-test-deployment: test-releases test-packages test-guest test-frameworks
+test-deployment: test-releases test-packages test-guest test-frameworks test-network
 
 # The same built library and tests each time: only the Slurm around them changes. The run of 500
 # steps repeats what other tests do once on each release, so it is left to `make test`.
@@ -68,7 +68,7 @@ test-packages: all
 	@scripts/install-packages test deb rpm
 	$(TEST) --test packages
 
-test-guest test-frameworks: test-%: all
+test-guest test-frameworks test-network: test-%: all
 	@scripts/install-packages test $*
 	$(TEST) --test $*
 
@@ -90,7 +90,7 @@ deny:
 	scripts/tool cargo-deny cargo deny --locked check licenses bans
 
 bench: all
-	@scripts/install-packages bench
+	@scripts/install-packages bench network
 	cargo bench --locked --quiet --bench '$(BENCH)'
 
 fuzz:

@@ -16,7 +16,11 @@ const BLOCKS: [&str; 4] = ["0 n1 6 0x3", "1 n1 6 0x3", "2 n2 6 0xc", "3 n2 6 0xc
 const COLUMNS: [&str; 4] = ["0 n1 6 0x5", "1 n2 6 0xa", "2 n1 6 0x5", "3 n2 6 0xa"];
 
 fn reduces_and_finds_its_peers(flags: &[String], variables: &str) {
-    let cluster = Setup::plugin("").nodes(2).start();
+    on(Setup::plugin(""), flags, variables);
+}
+
+fn on(setup: Setup, flags: &[String], variables: &str) {
+    let cluster = setup.nodes(2).start();
     let flags: Vec<&str> = flags.iter().map(String::as_str).collect();
     common::compile("tests/frameworks/programs/mpi_peers.c", &cluster.dir().join("peers"), &flags);
     for (site, binding, expected) in [
@@ -49,9 +53,16 @@ fn open_mpi_4_with_its_own_older_pmix() {
     reduces_and_finds_its_peers(&from_conda("openmpi-4"), OPEN_MPI);
 }
 
+/// PMIx 5 finds its node by the host's name, so each node must be a host.
 #[test]
 fn open_mpi_5() {
-    reduces_and_finds_its_peers(&from_conda("openmpi-5"), OPEN_MPI);
+    if common::root_or_skip() {
+        on(
+            Setup::plugin("").leaves(1),
+            &from_conda("openmpi-5"),
+            &OPEN_MPI.replace("=lo", "=eth0"),
+        );
+    }
 }
 
 #[test]
@@ -67,7 +78,10 @@ fn mpich_over_pmi2() {
 /// This machine has no RDMA port, so UCX misses the simulated one. It must take all else in the list.
 #[test]
 fn ucx_takes_our_list_and_still_connects_over_tcp() {
-    let cluster = Setup::plugin("topology=dgx-h100").start();
+    if !common::root_or_skip() {
+        return;
+    }
+    let cluster = Setup::plugin("topology=dgx-h100").leaves(1).start();
     let endpoint = "sh -c 'echo $UCX_NET_DEVICES; UCX_TLS=tcp,self ucx_info -e -u t -P inter'";
     let step = "srun -Q --exclusive -n1 --gpus=1 --gpu-bind=topo:nic=near";
     let run = cluster.sh(&format!("{step} {endpoint} 2>&1")).exits(0);

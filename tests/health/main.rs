@@ -12,6 +12,7 @@ mod errors;
 mod false_alarms;
 mod fleet_baseline;
 mod holder;
+mod loopback;
 mod machines;
 mod model;
 mod narrow_looks;

@@ -161,9 +161,7 @@ fn a_nested_step_does_not_inherit_the_masks_of_its_task() {
 fn verbose_binds_nothing_and_shows_the_cpus_that_a_task_really_has() {
     let cluster = mi250x().start();
     let options = "--cpu-bind=verbose --mem-bind=verbose --gpu-bind=topo:cores=4:mem=bind";
-    let (tasks, said) = run(&cluster, &format!("{JOB} srun -n1 {options}"));
-    assert!(
-        said.contains(&format!("CPUs {}", tasks[0].cpus)) && !said.contains("left out"),
-        "{said}"
-    );
+    let run = cluster.sh(&format!("{JOB} srun -n1 {options} ./probe")).exits(0);
+    let (tasks, said) = (Task::all(&run), &run.stderr);
+    assert!(said.contains(&format!("CPUs {}, memory bind", tasks[0].cpus)), "{said}");
 }

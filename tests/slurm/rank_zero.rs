@@ -194,7 +194,8 @@ fn an_address_of_the_users_that_cannot_be_rank_zeros_gets_one_warning() {
 fn the_port_is_one_that_slurm_has_reserved_and_rank_zero_says_if_it_is_taken() {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
-    let cluster = three_nodes(mi250x().conf(&format!("MpiParams=ports={port}-{port}")));
+    let before = taken.local_addr().unwrap().port() - 1;
+    let cluster = three_nodes(mi250x().conf(&format!("MpiParams=ports={before}-{port}")));
     let step = || {
         cluster.await_idle();
         cluster.sh(&format!("srun -Q -N2 -n4 --resv-ports=2 {TORCH} ./probe")).exits(0)

@@ -8,7 +8,8 @@ use std::{env, fs};
 
 use tempfile::TempDir;
 use topobind_gpu::driver::gpu::Flavor;
-use topobind_gpu::driver::gpu::api::{CONSTANTS, Declaration, declarations};
+use topobind_gpu::driver::gpu::api::{CONSTANTS, Declaration, HSA_DECLARATIONS, declarations};
+use topobind_gpu::driver::verbs::api as verbs;
 
 use crate::common::{self, Run};
 use crate::{sdk, sweep};
@@ -24,7 +25,11 @@ fn passed_like(rust: &str) -> String {
 
     match rust.replace(' ', "").as_str() {
         "c_int" | "c_uint" => class(1, 4),
-        "usize" => class(1, 8),
+        "u8" => class(1, 1),
+        "usize" | "u64" => class(1, 8),
+        name if name.starts_with("*mutibv_") => {
+            format!("__builtin_types_compatible_p(T, struct {} *)", &name[4..])
+        }
         "Handle" | "*constc_void" => class(5, 8),
         "Address" => format!("({}) || ({})", class(5, 8), class(1, 8)),
         "*mutc_char" | "*constc_char" => pointer_to(1),
@@ -65,7 +70,11 @@ impl Assertions {
 
     /// A header may rename a function to its next version, while the library exports both.
     fn function(&mut self, name: &str, parameters: &[&str]) {
-        let declared = |name: &str| self.prototypes.split_once(&format!(" {name} ("));
+        let declared = |name: &str| {
+            [' ', '*']
+                .iter()
+                .find_map(|before| self.prototypes.split_once(&format!("{before}{name} (")))
+        };
 
         let found = declared(name).or_else(|| declared(&format!("{name}_v2")));
         let list = found.unwrap_or_else(|| panic!("no {name}")).1.split_once(");").unwrap().0;
@@ -135,6 +144,25 @@ fn our_hip_declarations_are_the_headers_and_a_wrong_one_would_show() {
     compare(Flavor::Hip, &header, [&wrong].into_iter())
         .exits(1)
         .says("hipMalloc: size_t is no c_uint");
+}
+
+#[test]
+fn our_verbs_declarations_are_the_headers_and_a_wrong_one_would_show() {
+    let Some(header) = header("RDMA_CORE_PATH", "infiniband/verbs.h") else { return };
+    let mut c = Assertions::about(&header);
+    verbs::FUNCTIONS.iter().for_each(|(name, parameters)| c.function(name, parameters));
+    verbs::conditions().iter().for_each(|condition| c.holds(condition, condition));
+    c.compile().exits(0);
+    c.function("ibv_dereg_mr", &["*mut ibv_qp"]);
+    c.compile().exits(1).says("is no *mut ibv_qp");
+}
+
+#[test]
+fn our_declaration_of_rocms_dma_buf_is_the_headers() {
+    let Some(rocm) = sdk::prefix("rocm") else { return };
+    let mut c = Assertions::about(&rocm.join("include/hsa/hsa_ext_amd.h"));
+    HSA_DECLARATIONS.iter().for_each(|it| c.function(it.names[0], it.parameters));
+    c.compile().exits(0);
 }
 
 #[test]

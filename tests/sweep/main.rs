@@ -2,6 +2,7 @@
 
 use topobind_testkit::{common, cuda, rocm, sdk, sysfs};
 
+mod adapters;
 mod command;
 mod config;
 mod declarations;

@@ -89,6 +89,12 @@ impl Setup {
         self.env("NODES", count.to_string())
     }
 
+    /// Each node a host of its own, on a shaped network of so many leaf switches. `./fabric` changes
+    /// the rates. Needs root.
+    pub fn leaves(self, count: usize) -> Self {
+        self.env("LEAVES", count.to_string())
+    }
+
     /// More lines for slurm.conf.
     pub fn conf(self, lines: &str) -> Self {
         self.env("CONF", lines)
@@ -145,10 +151,17 @@ impl Cluster {
     /// A program that will talk to this cluster, with nothing of the test's own environment.
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new("timeout");
-        command.args(["--kill-after=5", "180", program]).current_dir(&self.dir).env_clear();
+        command.args(["--kill-after=5", "180"]).current_dir(&self.dir).env_clear();
+        match std::fs::read_to_string(self.dir.join("namespaces")) {
+            Ok(owner) => {
+                command.args(["nsenter", "--net", "--mount", "--uts", "--target", owner.trim()]);
+                command.args(["env", "--chdir"]).arg(&self.dir)
+            }
+            Err(_) => command.env("LD_PRELOAD", self.dir.join("shim.so")),
+        };
+        command.arg(program);
         command.env("PATH", search_path()).env("HOME", &self.dir);
         command.env("SLURM_CONF", self.dir.join("slurm.conf"));
-        command.env("LD_PRELOAD", self.dir.join("shim.so"));
         command.env("CLUSTER_MASKS", self.dir.join("masks"));
         command
     }

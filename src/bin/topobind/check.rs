@@ -35,7 +35,7 @@ pub fn run(mut args: Args) -> Result<Exit, Failure> {
         return Ok(Exit::Done);
     }
     let (began, node) = (state::now(), site::node_name(args.name.as_deref())?);
-    if args.site {
+    if args.site || args.site_if_any && site::config().is_ok() {
         args.follow_site(&node)?;
     }
     args.spare_other_files()?;

@@ -13,6 +13,7 @@ mod map;
 mod node;
 mod output;
 mod plan;
+mod preflight;
 mod show;
 mod site;
 mod snapshot;
@@ -57,6 +58,8 @@ enum Command {
     Status(status::Args),
     /// Find the odd nodes among many reports of `check --json`
     Compare(compare::Args),
+    /// Test a job's nodes and the network between them, and pick the sound ones
+    Preflight(preflight::Args),
     /// Split profiler metrics into passes for rocprof
     Counters(counters::Args),
     /// Check an installation before slurmd is restarted, or with --hardware try the GPUs
@@ -80,6 +83,7 @@ fn run(command: Command) -> Result<Exit, Failure> {
         Command::Check(args) => check::run(*args),
         Command::Status(args) => status::run(args),
         Command::Compare(args) => compare::run(args),
+        Command::Preflight(args) => preflight::run(args),
         Command::Counters(args) => counters::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Manual(args) => manual::run(args),

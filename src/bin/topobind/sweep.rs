@@ -105,6 +105,12 @@ fn measure(args: &Args, node: &Topology, mut work: Work, seed: u64) -> Result<Ex
         return Err(Failure::untested("the config file uses GPUs, and this node has none"));
     }
 
+    if work.transfers().any(|transfer| transfer.executor.kind.is_adapter()) {
+        let names = runner.adapters().map_err(Failure::untested)?;
+        let numbered = names.iter().enumerate().map(|(index, name)| format!("I{index} is {name}"));
+        log::info!("{}", Vec::from_iter(numbered).join(", "));
+    }
+
     let lost = judge_unusable(args, node, &ready, &unusable);
     if !unusable.is_empty() {
         if args.config.is_some() {

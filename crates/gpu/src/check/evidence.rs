@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::{Deserialize, Serialize};
 use topobind_node::topology::GpuIndex;
 
 use super::probe::{Sample, Stop};
@@ -45,6 +46,41 @@ impl Trial {
     }
 }
 
+/// An adapter that has written to itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Looped {
+    pub name: String,
+    /// The GPU whose memory it used.
+    pub gpu: Option<GpuIndex>,
+    /// Why it could not use that of its GPU.
+    pub without_gpu: Option<String>,
+    /// Adapters are alike if this is equal.
+    pub class: String,
+    pub end: LoopEnd,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum LoopEnd {
+    /// The right data arrived, at so many GB/s in the slower direction.
+    Rate(f64),
+    Corrupt(String),
+    Failed(String),
+    /// It could not run, for a cause that says nothing of its health.
+    NotRun(String),
+}
+
+impl Looped {
+    pub fn gbps(&self) -> Option<f64> {
+        if let LoopEnd::Rate(gbps) = self.end { Some(gbps) } else { None }
+    }
+
+    /// The usual rate of the others that are like it.
+    pub(crate) fn of_like(&self, all: &[Self]) -> Option<f64> {
+        let like = all.iter().filter(|other| other.name != self.name && other.class == self.class);
+        median(like.filter_map(Self::gbps).collect())
+    }
+}
+
 /// An error in the node's record that has not been accepted.
 #[derive(Clone, Debug, PartialEq)]
 pub struct StandingError {
@@ -65,6 +101,9 @@ pub struct Evidence {
     /// The GPUs that could not be opened for an error, or could not copy within their own memory.
     pub failed_self_test: Vec<(GpuIndex, Sample)>,
     pub trials: Vec<Trial>,
+    pub loopback: Vec<Looped>,
+    /// Why the adapters' loopback gave no answer at all.
+    pub loopback_stop: Option<Stop>,
     pub before: Readings,
     pub after: Readings,
     /// Those of the GPUs that were read, of the ports, and of the node.

@@ -90,6 +90,7 @@ impl Judgement {
         judge.lost_lanes();
         judge.speed();
         judge.network();
+        judge.loopback();
         judge.gaps();
         judge.never_tested();
         judge.blind_spots();

@@ -29,6 +29,8 @@ pub struct Report {
     #[serde(skip)]
     pub transfers: Vec<TransferEntry>,
     #[serde(skip)]
+    pub loopback: Vec<LoopbackEntry>,
+    #[serde(skip)]
     pub findings: Vec<Finding>,
     /// What was not tested, and why.
     #[serde(skip)]
@@ -80,6 +82,28 @@ pub struct TransferEntry {
 pub struct PortEntry {
     pub name: String,
     pub mbits: Option<u32>,
+}
+
+/// An adapter that was to write to itself.
+#[derive(Clone, Debug, Serialize)]
+pub struct LoopbackEntry {
+    pub name: String,
+    /// The GPU whose memory it used.
+    pub gpu: Option<GpuIndex>,
+    /// In the slower direction. `None` unless the right data arrived.
+    pub gbps: Option<f64>,
+}
+
+impl LoopbackEntry {
+    /// What it did, if that went well.
+    pub fn verified(&self) -> Option<String> {
+        let memory = self.gpu.map_or("host memory".to_owned(), |gpu| format!("GPU {gpu}"));
+        Some(format!(
+            "{} loops verified data to and from {memory} at {} GB/s",
+            self.name,
+            rate(self.gbps?)
+        ))
+    }
 }
 
 /// One thing that is wrong.
@@ -161,7 +185,7 @@ impl Finding {
 }
 
 /// To three decimals, which is more than a measurement holds.
-pub(super) fn rounded(value: f64) -> f64 {
+pub(crate) fn rounded(value: f64) -> f64 {
     (value * 1e3).round() / 1e3
 }
 
@@ -192,6 +216,7 @@ impl Report {
         self.append("warnings", texts(&warnings), &mut json)?;
         self.append("gpus", &self.gpus, &mut json)?;
         self.append("ports", &self.ports, &mut json)?;
+        self.append("loopback", &self.loopback, &mut json)?;
         self.append("transfers", &self.transfers, &mut json)?;
         Ok(json + "}")
     }

@@ -2,6 +2,7 @@
 
 mod check_run;
 pub mod kernel_log;
+mod loopback;
 mod monitor;
 pub mod procedure;
 mod recorder;
@@ -185,6 +186,7 @@ impl Check {
             gpus: Vec::new(),
             ports: Vec::new(),
             transfers: Vec::new(),
+            loopback: Vec::new(),
             findings: judgement.findings.clone(),
             untested: lines(&judgement.untested),
             notes: lines(&judgement.notes),

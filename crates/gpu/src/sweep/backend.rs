@@ -1,5 +1,6 @@
 //! What runs a schedule: host threads, HIP, the CUDA driver, or the simulator.
 
+mod adapters;
 mod fault;
 mod gpu;
 mod host;
@@ -19,6 +20,7 @@ use topobind_node::topology::{GpuIndex, Topology, Vendor};
 use super::streams::Stream;
 use super::{Device, ExecutorKind, Memory, Mismatch, Observer, Pattern, Runner, Transfer};
 use crate::driver::gpu::Flavor;
+use crate::driver::verbs::Exposed;
 
 /// The value of `--backend`.
 #[derive(
@@ -138,12 +140,14 @@ pub struct Operation {
     pub id: usize,
     pub stream: Stream<Device>,
     pub executor: ExecutorKind,
+    /// The adapter that receives, if one sends.
+    pub far_adapter: Option<u32>,
     pub sources: Vec<Allocation>,
     pub destinations: Vec<Allocation>,
     /// Where the data starts in each allocation, in bytes.
     pub offset: u64,
     pub bytes: u64,
-    /// Threads or thread blocks; 0 leaves that to the back end.
+    /// Threads, thread blocks or queue pairs; 0 leaves that to the back end.
     pub workers: u32,
     pub repeats: u32,
     pub timed: bool,
@@ -181,6 +185,16 @@ pub trait Backend {
     fn allocate(&mut self, memory: Memory, bytes: u64) -> Result<Allocation, Error>;
 
     fn release(&mut self, allocation: Allocation);
+
+    /// The names of its adapters, or why it has none.
+    fn adapters(&self) -> Result<Vec<String>, Error> {
+        Err(Error::Unsupported("this back end has no adapters".to_owned()))
+    }
+
+    /// An allocation as an adapter needs it, if it is real memory.
+    fn expose(&self, _allocation: Allocation) -> Option<Exposed> {
+        None
+    }
 
     /// Announces the transfers that will run together.
     fn begin(&mut self, _round: &[Transfer]) {}
@@ -265,9 +279,28 @@ pub fn open(
         unusable: gpus.iter().map(|&gpu| (gpu, why.clone())).collect(),
         unknown_devices: Vec::new(),
     });
+    let backend = match backend.kind() {
+        BackendKind::Sim => backend,
+        _ => Box::new(adapters::WithAdapters::new(backend)),
+    };
     let usable = |gpu: &GpuIndex| unusable.iter().all(|(other, _)| other != gpu);
     let ready = gpus.iter().copied().filter(usable).collect();
     Opened { runner: Runner::new(backend, topology), ready, unusable, unknown_devices, no_runtime }
+}
+
+/// Refuses a transfer that needs an adapter which a back end lacks.
+fn require_adapters(transfer: &Transfer, backend: &dyn Backend) -> Result<(), Error> {
+    let Device::Adapter(index) = transfer.executor.device() else { return Ok(()) };
+    let (names, last) = (backend.adapters()?, index.max(transfer.executor.part.unwrap_or(0)));
+    if transfer.executor.kind == ExecutorKind::NearAdapter {
+        return Err(Error::Unsupported("no adapter is known to be near its GPU".to_owned()));
+    } else if last as usize >= names.len() {
+        return Err(Error::Unsupported(format!(
+            "the node has no adapter {last}, only {}",
+            names.join(", ")
+        )));
+    }
+    Ok(())
 }
 
 /// Refuses a transfer that needs a GPU which is not open.

@@ -14,7 +14,7 @@ use topobind_node::topology::{GpuIndex, Topology};
 use words::Refusal;
 pub use words::{executor_kind, memory_kind};
 
-use super::{Device, ExecutorKind, Memory, Size, Transfer};
+use super::{Device, Executor, ExecutorKind, Memory, Size, Transfer};
 
 /// The most bytes in a file.
 pub const MOST_BYTES: usize = 16 << 20;
@@ -27,6 +27,7 @@ pub const MOST_AT_ONCE: usize = 256;
 /// The most threads of a transfer on a CPU, and the most thread blocks on a GPU.
 pub const MOST_THREADS: u32 = 1024;
 pub const MOST_BLOCKS: u32 = 65_535;
+const MOST_QUEUE_PAIRS: u32 = 256;
 
 /// A line that is neither blank nor a plain comment.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -160,11 +161,19 @@ impl<'a> Line<'a> {
         let word = self.next("an executor, such as G0")?;
         let executor = words::executor(word)?;
         self.require(executor.device(), word)?;
+        if executor.kind == ExecutorKind::NearAdapter && executor != Executor::NEAREST {
+            let mut gpus = executor.part.into_iter().chain([executor.index]);
+            gpus.try_for_each(|gpu| self.require(Device::Gpu(GpuIndex(gpu as usize)), word))?;
+        }
         let word = self.next("a destination, such as G1")?;
         let destinations = self.memories(word)?;
 
         let (workers, place) = shared.map_or_else(|| self.workers(), Ok)?;
-        let most = if executor.kind == ExecutorKind::Cpu { MOST_THREADS } else { MOST_BLOCKS };
+        let most = match executor.kind {
+            ExecutorKind::Cpu => MOST_THREADS,
+            ExecutorKind::Dma | ExecutorKind::Kernel => MOST_BLOCKS,
+            ExecutorKind::Adapter | ExecutorKind::NearAdapter => MOST_QUEUE_PAIRS,
+        };
         if workers > most {
             return Err((place, format!("more than the limit of {most} workers for {executor}")));
         }
@@ -192,6 +201,8 @@ impl<'a> Line<'a> {
         let known = match device {
             Device::Gpu(gpu) => gpu.0 < node.gpus().len() || node.gpus().is_empty(),
             Device::Numa(id) => super::numa_nodes(node).contains(&id),
+            // Only the back end knows its adapters.
+            Device::Adapter(_) => true,
         };
         if known { Ok(()) } else { Err((place, format!("the node has no {}", device.name()))) }
     }

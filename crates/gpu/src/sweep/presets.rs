@@ -61,7 +61,7 @@ impl Scope<'_> {
         match kind {
             ExecutorKind::Cpu => self.cpu_workers.unwrap_or(usual),
             ExecutorKind::Kernel => self.gpu_workers.unwrap_or(usual),
-            ExecutorKind::Dma => 1,
+            ExecutorKind::Dma | ExecutorKind::Adapter | ExecutorKind::NearAdapter => 1,
         }
     }
 

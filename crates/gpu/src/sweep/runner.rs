@@ -7,15 +7,15 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use pass::Pass;
-use topobind_node::topology::Topology;
+use topobind_node::topology::{Adapter, Topology};
 
 use super::backend::{Allocation, Backend, Operation};
 pub use super::pool::NoRoom;
 use super::pool::{self, Pool};
 use super::program::STREAMS;
 use super::{
-    BackendKind, Device, Error, ExecutorKind, Measurement, Outcome, Pattern, Program, Role, Timing,
-    Transfer, random,
+    BackendKind, Device, Error, Executor, ExecutorKind, Measurement, Memory, Outcome, Pattern,
+    Program, Role, Timing, Transfer, random,
 };
 
 /// A round that runs for a time keeps no more iterations than this.
@@ -160,9 +160,45 @@ impl Runner {
             .collect())
     }
 
-    /// Hands a kernel's work to the copy engines, where the GPU has no kernels and they can do it.
+    /// The adapters' names, by the numbers that `I` takes, or why there are none.
+    pub fn adapters(&self) -> Result<Vec<String>, Error> {
+        self.backend.adapters()
+    }
+
+    /// The `I` executor that an `N` stands for.
+    fn nearest_adapters(&self, transfer: &Transfer) -> Option<Executor> {
+        let (names, executor) = (self.adapters().ok()?, transfer.executor);
+        let near = |gpu: Option<u32>, memory: &Memory| {
+            let gpu = gpu.or(memory.kind.counts_gpus().then_some(memory.index));
+            let name = match gpu {
+                Some(gpu) => self.topology.gpus().get(gpu as usize)?.nic.as_ref(),
+                None => {
+                    let mut adapters = self.topology.adapters().iter();
+                    let is_near = |it: &&Adapter| {
+                        it.numa == Some(memory.index) && it.is_on_fabric() && !it.is_down()
+                    };
+                    adapters.find(is_near).map(|adapter| &adapter.name)
+                }
+            };
+            // One adapter is the nearest to everything, and host memory can do with any.
+            let place = names.iter().position(|known| Some(known) == name);
+            place.or((names.len() == 1 || gpu.is_none()).then_some(0)).map(|place| place as u32)
+        };
+        let index = near(
+            (executor != Executor::NEAREST).then_some(executor.index),
+            transfer.sources.first()?,
+        )?;
+        let part = near(executor.part, transfer.destinations.first()?)?;
+        Some(Executor { kind: ExecutorKind::Adapter, index, part: Some(part) })
+    }
+
+    /// Finds the adapters of an `N`. Hands a kernel's work to the copy engines, where the GPU has no
+    /// kernels and they can do it.
     fn adapt(&self, transfer: &Transfer) -> Transfer {
         let mut adapted = transfer.clone();
+        if transfer.executor.kind == ExecutorKind::NearAdapter {
+            adapted.executor = self.nearest_adapters(transfer).unwrap_or(transfer.executor);
+        }
         if transfer.executor.device().gpu().is_some_and(|gpu| !self.backend.has_kernels(gpu)) {
             adapted.executor.kind = ExecutorKind::Dma;
         }
@@ -186,7 +222,7 @@ impl Runner {
                 self.notes.push(text.to_owned());
             }
         };
-        if round.iter().any(|transfer| transfer.executor.part.is_some()) {
+        if round.iter().any(|it| it.executor.part.is_some() && !it.executor.kind.is_adapter()) {
             note("an executor's subindex is ignored: the runtime chooses the engine or chiplet");
         }
         let crowded = |device: Device| {
@@ -302,6 +338,7 @@ fn operations(program: &Program, slots: &[Allocation], options: &Options) -> Vec
             id,
             stream: program.schedule.streams[step.stream],
             executor: task.executor.kind,
+            far_adapter: task.executor.far_adapter(),
             sources: allocations(&task.reads),
             destinations: allocations(&task.writes),
             offset: options.offset,

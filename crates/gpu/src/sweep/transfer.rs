@@ -5,26 +5,29 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use topobind_node::topology::{GpuIndex, Topology};
 
-/// Something that holds memory and does work. It displays as `C0` or `G0`.
+/// Something that does work, and but for an adapter holds memory. It displays as `C0`, `G0` or `I0`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Device {
     /// A NUMA node, by Linux's number.
     Numa(u32),
     Gpu(GpuIndex),
+    /// An RDMA adapter, by its place among the back end's.
+    Adapter(u32),
 }
 
 impl Device {
     pub fn gpu(self) -> Option<GpuIndex> {
         match self {
             Self::Gpu(gpu) => Some(gpu),
-            Self::Numa(_) => None,
+            Self::Numa(_) | Self::Adapter(_) => None,
         }
     }
 
-    /// Its ordinary memory: pinned on the host, global on a GPU.
+    /// Its ordinary memory: pinned on the host, global on a GPU. An adapter uses the host's.
     pub fn memory(self) -> Memory {
         match self {
             Self::Numa(index) => Memory { kind: MemoryKind::Pinned, index },
+            Self::Adapter(_) => Self::Numa(0).memory(),
             Self::Gpu(gpu) => Memory { kind: MemoryKind::Global, index: gpu.0 as u32 },
         }
     }
@@ -34,6 +37,9 @@ impl Device {
         match self {
             Self::Numa(node) => Executor::new(ExecutorKind::Cpu, node),
             Self::Gpu(gpu) => Executor::new(ExecutorKind::Kernel, gpu.0 as u32),
+            Self::Adapter(index) => {
+                Executor { kind: ExecutorKind::Adapter, index, part: Some(index) }
+            }
         }
     }
 
@@ -48,13 +54,14 @@ impl Device {
         match self {
             Self::Numa(node) => format!("NUMA node {node}"),
             Self::Gpu(gpu) => format!("GPU {gpu}"),
+            Self::Adapter(index) => format!("adapter {index}"),
         }
     }
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.memory().fmt(f)
+        Executor { part: None, ..self.executor() }.fmt(f)
     }
 }
 
@@ -142,10 +149,19 @@ pub enum ExecutorKind {
     Dma = b'D',
     /// A kernel on a GPU.
     Kernel = b'G',
+    /// An RDMA adapter, which writes to the adapter that its subindex names.
+    Adapter = b'I',
+    /// The same, with each adapter named by the GPU that it is nearest to.
+    NearAdapter = b'N',
 }
 
 impl ExecutorKind {
-    pub const ALL: [Self; 3] = [Self::Cpu, Self::Dma, Self::Kernel];
+    pub const ALL: [Self; 5] =
+        [Self::Cpu, Self::Dma, Self::Kernel, Self::Adapter, Self::NearAdapter];
+
+    pub fn is_adapter(self) -> bool {
+        matches!(self, Self::Adapter | Self::NearAdapter)
+    }
 
     pub fn letter(self) -> char {
         self as u8 as char
@@ -158,24 +174,37 @@ pub struct Executor {
     pub kind: ExecutorKind,
     pub index: u32,
     /// The `1` of `D0.1`: an engine or a chiplet. It is kept, but the runtime makes the choice.
+    /// For an adapter it is the far end.
     pub part: Option<u32>,
 }
 
 impl Executor {
+    /// A bare `N`: the adapters nearest to the source and to the destination.
+    pub const NEAREST: Self = Self { kind: ExecutorKind::NearAdapter, index: u32::MAX, part: None };
+
     pub fn new(kind: ExecutorKind, index: u32) -> Self {
         Self { kind, index, part: None }
+    }
+
+    /// The adapter that receives what it writes.
+    pub fn far_adapter(self) -> Option<u32> {
+        self.part.filter(|_| self.kind.is_adapter())
     }
 
     pub fn device(self) -> Device {
         match self.kind {
             ExecutorKind::Cpu => Device::Numa(self.index),
-            _ => Device::Gpu(GpuIndex(self.index as usize)),
+            ExecutorKind::Adapter | ExecutorKind::NearAdapter => Device::Adapter(self.index),
+            ExecutorKind::Dma | ExecutorKind::Kernel => Device::Gpu(GpuIndex(self.index as usize)),
         }
     }
 }
 
 impl fmt::Display for Executor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if *self == Self::NEAREST {
+            return f.write_str("N");
+        }
         write!(f, "{}{}", self.kind.letter(), self.index)?;
         self.part.map_or(Ok(()), |part| write!(f, ".{part}"))
     }
@@ -203,7 +232,7 @@ pub struct Transfer {
     pub sources: Vec<Memory>,
     pub executor: Executor,
     pub destinations: Vec<Memory>,
-    /// Threads of a CPU, or thread blocks of a GPU. 0 is as many as fill the device.
+    /// Threads of a CPU, thread blocks of a GPU, or queue pairs of an adapter. 0 is as many as fill the device.
     pub workers: u32,
     /// A multiple of 4, above 0.
     pub bytes: u64,
@@ -243,6 +272,17 @@ impl Transfer {
         let unpinned = self.memories().any(|memory| memory.kind == MemoryKind::Unpinned);
         match (self.executor.kind, self.sources.len(), self.destinations.len()) {
             (_, 0, 0) => Some("a transfer needs a source or a destination"),
+            (kind, sources, destinations)
+                if kind.is_adapter() && (sources, destinations) != (1, 1) =>
+            {
+                Some("an adapter takes one source and one destination")
+            }
+            (kind, ..)
+                if kind.is_adapter()
+                    && self.memories().any(|it| it.kind == MemoryKind::Managed) =>
+            {
+                Some("an adapter cannot use managed memory (M)")
+            }
             (ExecutorKind::Dma, 2.., _) => Some("a copy engine cannot add several sources"),
             (ExecutorKind::Dma, _, 0) => Some("a copy engine needs a destination"),
             (ExecutorKind::Kernel, ..) | (ExecutorKind::Dma, 0, _) if unpinned => {

@@ -22,6 +22,32 @@ pub fn expand(text: &str) -> Result<Vec<String>, SyntaxError> {
     Ok(names)
 }
 
+/// A list that stands for these names in this order, such as `n[1-3,7]`.
+pub fn compress(names: &[&str]) -> String {
+    /// The name before its last digits, those, and their value.
+    fn split<'a>(name: &&'a str) -> (&'a str, &'a str, Option<u32>) {
+        let (stem, digits) =
+            name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+        (stem, digits, digits.parse().ok())
+    }
+    let parts = Vec::from_iter(names.iter().map(split));
+    let families = parts.chunk_by(|a, b| a.0 == b.0 && a.2.and(b.2).is_some());
+    let texts = families.map(|family| {
+        let runs = family.chunk_by(|a, b| {
+            a.2.is_some_and(|number| format!("{:01$}", u64::from(number) + 1, a.1.len()) == b.1)
+        });
+        let ranges = runs.map(|run| match run {
+            [first, .., last] => format!("{}-{}", first.1, last.1),
+            _ => run[0].1.to_owned(),
+        });
+        match family {
+            [(stem, digits, _)] => format!("{stem}{digits}"),
+            _ => format!("{}[{}]", family[0].0, Vec::from_iter(ranges).join(",")),
+        }
+    });
+    Vec::from_iter(texts).join(",")
+}
+
 /// How many names a list stands for, without making them.
 pub fn count(text: &str) -> Result<usize, SyntaxError> {
     each_pattern(text, |_| {})

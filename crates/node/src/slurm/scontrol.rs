@@ -57,8 +57,17 @@ impl Scontrol {
 
     /// The one that belongs to the running client of Slurm, and reaches the same controller.
     pub fn of_client() -> Result<Self, ControllerError> {
+        Self::with_own_variables(OsStr::new(""))
+    }
+
+    /// The one that the user's shell would run.
+    pub fn of_user() -> Result<Self, ControllerError> {
+        Self::with_own_variables(&std::env::var_os("PATH").unwrap_or_default())
+    }
+
+    fn with_own_variables(path: &OsStr) -> Result<Self, ControllerError> {
         let slurm_conf = std::env::var_os("SLURM_CONF").map(PathBuf::from);
-        let mut scontrol = Self::find(slurm_conf.as_deref(), OsStr::new(""))?;
+        let mut scontrol = Self::find(slurm_conf.as_deref(), path)?;
         for name in ["SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET", "LD_LIBRARY_PATH"] {
             scontrol.variables.extend(std::env::var_os(name).map(|value| (name, value)));
         }

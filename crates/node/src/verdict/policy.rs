@@ -44,7 +44,7 @@ pub enum Kind {
 }
 
 /// The finer names within the kinds, besides `xid:N` and `sxid:N`.
-const CODES: [&str; 14] = [
+const CODES: [&str; 17] = [
     "uncorrectable",
     "corrected",
     "remap-failed",
@@ -59,6 +59,9 @@ const CODES: [&str; 14] = [
     "port-errors",
     "port-flaps",
     "adapter-pcie",
+    "loopback",
+    "loopback-slow",
+    "loopback-data",
 ];
 
 /// A site's verdicts, where [`Verdict::Pass`] ignores a finding.

@@ -96,7 +96,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     backend: Option<BackendKind>,
     /// With sim: slow:A-B:FACTOR, slow:A:FACTOR, corrupt:A-B, hang:A, missing:A, busy:A,
-    /// noise:FRACTION, jitter:FRACTION or pause:FRACTION
+    /// slow:iN:FACTOR, corrupt:iN, noise:FRACTION, jitter:FRACTION or pause:FRACTION
     #[arg(long = "fault", value_name = "FAULT")]
     faults: Vec<Fault>,
     /// With sim: a file with one fault a line
@@ -106,6 +106,9 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
 
+    /// From preflight: --site, where the plugin has a line
+    #[arg(long, hide = true)]
+    pub site_if_any: bool,
     /// From the prolog: the job
     #[arg(long, hide = true)]
     pub job: Option<u32>,

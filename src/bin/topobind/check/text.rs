@@ -22,6 +22,9 @@ pub fn show(report: &Report, verbose: bool, out: &mut dyn Write) -> io::Result<(
         }
         writeln!(out, "{table}\n")?;
     }
+    for line in report.loopback.iter().filter(|_| verbose).filter_map(|it| it.verified()) {
+        writeln!(out, "{line}")?;
+    }
     writeln!(out, "{}: {}", report.summary.verdict, report.summary.reason)?;
     if report.findings.len() + report.untested.len() > 1 {
         for finding in &report.findings {

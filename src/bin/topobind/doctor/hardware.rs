@@ -71,7 +71,10 @@ pub fn examine(settings: &Settings) -> Report {
             let node = Node { settings, topology: &topology, visible, vendor, gpus };
             examine_gpus(&node, &mut report);
         }
-        None => runtime::examine_without_gpus(settings, &mut report),
+        None => {
+            runtime::examine_without_gpus(settings, &mut report);
+            adapters::loop_back_without_gpus(settings, &mut report.findings);
+        }
     }
     progress(Topic::Adapters);
     adapters::examine(settings, &topology, &mut report);

@@ -76,6 +76,7 @@ pub struct Args {
     pub backend: BackendKind,
 
     /// With `--backend sim`: slow:A-B:FACTOR, slow:A:FACTOR, corrupt:A-B, hang:A, missing:A, busy:A,
+    /// slow:iN:FACTOR, corrupt:iN,
     /// noise:FRACTION, jitter:FRACTION or pause:FRACTION
     #[arg(long = "fault", value_name = "FAULT", value_parser = brief::<Fault>)]
     #[arg(help_heading = RUNNING)]
@@ -269,7 +270,12 @@ fn memories(text: &str) -> Result<Kinds<Option<MemoryKind>>, String> {
 }
 
 fn executors(text: &str) -> Result<Kinds<ExecutorKind>, String> {
-    kinds(text, executor_kind)
+    kinds(text, |letter| match executor_kind(letter)? {
+        kind if kind.is_adapter() => {
+            Err(format!("executor {letter} (a NIC) is only for config files"))
+        }
+        kind => Ok(kind),
+    })
 }
 
 /// Parses with the cause alone as the error, since clap quotes the value.

@@ -6,7 +6,7 @@ use topobind_node::topology::GpuIndex;
 
 use super::Judge;
 use super::criteria::Criteria;
-use crate::check::evidence::{Evidence, StandingError};
+use crate::check::evidence::{Evidence, LoopEnd, StandingError};
 use crate::check::probe::Sample;
 use crate::check::reading::{Fault, Holder, Readings, Severity};
 use crate::check::report::{Finding, Kind, Origin};
@@ -47,6 +47,19 @@ pub(in crate::check) fn met_by_transfers(evidence: &Evidence) -> Vec<(Subject, F
             .iter()
             .filter_map(|(gpu, it)| Some((Subject::Gpu(*gpu), pick(it)?)));
         found.extend(links.chain(gpus).collect::<BTreeMap<_, _>>());
+    }
+    // One setting, as of an IOMMU, can cause this on every node, so it is no damage.
+    let wrong = evidence.loopback.iter().filter_map(|it| match &it.end {
+        LoopEnd::Corrupt(mismatch) => Some(format!("{} {mismatch}", it.name)),
+        _ => None,
+    });
+    let wrong = Vec::from_iter(wrong).join("; ");
+    if !wrong.is_empty() {
+        let text = format!("got wrong data in loopback through {wrong}");
+        found.push((
+            Subject::Node,
+            Fault::new(Kind::Corrupt, "loopback-data", Severity::Fail, text),
+        ));
     }
     found
 }

@@ -1,10 +1,12 @@
 //! Network ports that are down or slow, and adapters whose PCIe link holds them back.
 
 use super::Judge;
-use crate::check::evidence::median;
+use super::criteria::SLOW;
+use crate::check::evidence::{LoopEnd, median};
+use crate::check::probe::Stop;
 use crate::check::reading::{DOWNS, Fault, PortReading, Severity};
 use crate::check::records::baseline::ExpectedPort;
-use crate::check::report::{Kind, rounded};
+use crate::check::report::{Kind, rate, rounded};
 use crate::check::subject::Subject;
 
 impl Judge<'_> {
@@ -67,6 +69,53 @@ impl Judge<'_> {
                     "is down, and has been up at some time",
                 );
             }
+        }
+    }
+
+    /// Its wrong data is among the errors. The rest only warns: a sound adapter may be set up so.
+    pub(super) fn loopback(&mut self) {
+        let warn = |judge: &mut Self, code: &str, what: String| {
+            judge.find(Kind::Network, Subject::Node, false, &what).code = code.to_owned();
+        };
+        for looped in &self.evidence.loopback {
+            let name = &looped.name;
+            match &looped.end {
+                LoopEnd::Rate(gbps) => {
+                    if let Some(like) =
+                        looped.of_like(&self.evidence.loopback).filter(|like| *gbps < SLOW * like)
+                    {
+                        let what = format!(
+                            "has a slow adapter: {name} loops back at {} GB/s, like ones at {}",
+                            rate(*gbps),
+                            rate(like)
+                        );
+                        warn(self, "loopback-slow", what);
+                    }
+                    let cause = looped.without_gpu.iter();
+                    self.result.notes.extend(cause.map(|cause| {
+                        format!("not looked at: the way from {name} to its GPU ({cause})")
+                    }));
+                }
+                LoopEnd::Failed(cause) => warn(
+                    self,
+                    "loopback",
+                    format!("has an adapter that cannot write to itself: {name} ({cause})"),
+                ),
+                LoopEnd::NotRun(cause) => self
+                    .result
+                    .notes
+                    .push(format!("not looked at: the loopback of {name} ({cause})")),
+                LoopEnd::Corrupt(_) => {}
+            }
+        }
+        match &self.evidence.loopback_stop {
+            Some(Stop::Broken(cause)) => {
+                warn(self, "loopback", format!("could not finish its adapters' loopback: {cause}"))
+            }
+            Some(_) => {
+                warn(self, "loopback", "did not finish its adapters' loopback in time".to_owned())
+            }
+            None => {}
         }
     }
 

@@ -12,6 +12,7 @@ use topobind_node::topology::{GpuIndex, Topology};
 use topobind_node::verdict::{Verdict, one_line};
 use topobind_node::weak_links::WeakLinks;
 
+use super::loopback::Plan;
 use super::scope::{Scope, Site, Trigger};
 use super::transfers::Transfers;
 use super::{BaselineUse, Check, Monitor};
@@ -27,7 +28,7 @@ use crate::check::records::results::{Look, Results};
 use crate::check::records::unfinished::{PendingTransfers, StuckWorker, between_packages};
 use crate::check::records::weak_links;
 use crate::check::report::{
-    Finding, GpuEntry, Kind, Origin, PortEntry, Report, TransferEntry, rounded,
+    Finding, GpuEntry, Kind, LoopbackEntry, Origin, PortEntry, Report, TransferEntry, rounded,
 };
 use crate::check::subject::Subject;
 use crate::sweep::{self, BackendKind, ExecutorKind, links};
@@ -155,7 +156,8 @@ impl<'a> CheckRun<'a> {
         }
         let is_blind = check.moves_data() && this.scope.is_blind && !by_hand;
         this.evidence.blind_before = is_blind.then_some(results.blind_in_a_row);
-        if check.moves_data() && !due.is_empty() && this.has_read {
+        let loopback = this.plan_loopback(by_hand && check.gpus.is_none() || this.scope.whole_node);
+        if check.moves_data() && (!due.is_empty() || loopback.is_some()) && this.has_read {
             this.spare_exclusive_gpus(&mut gpus);
             let mut transfers = Transfers {
                 check,
@@ -165,6 +167,7 @@ impl<'a> CheckRun<'a> {
                 backend,
                 scope: &this.scope.gpus,
                 confined,
+                loopback,
                 by_number: !by_hand && !this.scope.whole_node,
             };
             abandoned = transfers.run(&gpus, &mut this.evidence);
@@ -184,6 +187,22 @@ impl<'a> CheckRun<'a> {
         }
         this.judgement.sort();
         this
+    }
+
+    /// Any job on the node may use any adapter, so it is left out beside one.
+    fn plan_loopback(&mut self, all: bool) -> Option<Plan> {
+        let (check, topology) = (self.check, self.criteria.topology);
+        if !check.moves_data() || check.policy.for_code("loopback") == Some(Verdict::Pass) {
+            return None;
+        }
+        let plan = Plan::new(check, topology, &self.scope.gpus, all)?;
+        if self.criteria.other_jobs {
+            self.evidence.notes.insert(
+                "not looked at: the adapters' loopback, as another job may use them".to_owned(),
+            );
+            return None;
+        }
+        Some(plan)
     }
 
     /// Reads all sources, and enters in the node's record what they and the transfers have shown.
@@ -365,6 +384,13 @@ impl<'a> CheckRun<'a> {
                 .collect(),
             transfers: trials
                 .map(|(trial, expected)| entry(topology, trial, expected.map(|x| x.gbps)))
+                .collect(),
+            loopback: (self.evidence.loopback.iter())
+                .map(|it| LoopbackEntry {
+                    name: one_line(&it.name, 80),
+                    gpu: it.gpu,
+                    gbps: it.gbps().map(rounded),
+                })
                 .collect(),
             ..self.check.report(&self.judgement, &self.evidence)
         }

@@ -9,7 +9,9 @@ use topobind_node::sys::store::{Lock, Store};
 use topobind_node::topology::visibility::is_mig;
 use topobind_node::topology::{Gpu, GpuIndex};
 
+use super::loopback::Plan;
 use super::sysfs::PciPath;
+use crate::check::evidence::Looped;
 use crate::check::probe::{Locked, Opening, Probe, ProbeConfig, Round, Sample, Stop};
 use crate::check::reading::PcieLink;
 use crate::check::subject::Route;
@@ -112,6 +114,13 @@ impl<F: FnMut(Activity)> Tester<F> {
         })
     }
 
+    pub(super) fn loopback(&mut self, plan: &Plan) -> Result<Result<Vec<Looped>, String>, Stop> {
+        let (setup, topology) = (self.setup()?, &self.config.topology);
+        let kind = if setup.kind == BackendKind::Sim { setup.kind } else { BackendKind::Host };
+        let without_gpus = || sweep::open(&Setup { kind, ..setup }, topology, &[], &mut ()).runner;
+        Ok(plan.run(self.runner.get_or_insert_with(without_gpus), topology, &self.ready))
+    }
+
     fn measure(
         &mut self,
         transfers: &[Transfer],
@@ -145,7 +154,7 @@ fn sample(Measurement { transfer, outcome }: Measurement, rate: Rate) -> (Sample
         Outcome::Failed(Error::Hardware(cause)) => Sample::Hardware(cause),
         Outcome::Failed(Error::NoPeerAccess(cause)) => Sample::NoPeerAccess(cause),
         Outcome::Failed(error) => Sample::NotRun(error.to_string()),
-        Outcome::Hung(Device::Numa(_)) => {
+        Outcome::Hung(Device::Numa(_) | Device::Adapter(_)) => {
             Sample::NotRun("the host's threads got no time".to_owned())
         }
         // The sender also stalls when it is the receiver that does not answer.

@@ -1,10 +1,11 @@
 //! Having workers open the GPUs and move the data.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use topobind_node::topology::visibility::{Device, Visibility, is_mig, package};
 use topobind_node::topology::{GpuIndex, Topology};
 
+use super::loopback::{self, Plan};
 use super::monitor::Monitor;
 use super::procedure::Procedure;
 use super::worker::Worker;
@@ -33,6 +34,8 @@ pub(super) struct Transfers<'a, 'm> {
     pub confined: bool,
     /// Whether the scope came from Slurm's numbers for a part of the node.
     pub by_number: bool,
+    /// The adapters' loopback, until it has run.
+    pub loopback: Option<Plan>,
 }
 
 impl Transfers<'_, '_> {
@@ -51,7 +54,34 @@ impl Transfers<'_, '_> {
                 return abandoned;
             }
         }
-        None
+        // No GPU has been opened, so the adapters use the host's memory.
+        self.loopback.as_ref()?;
+        let started = self.check.launcher.start(&[], self.check.end_of_transfers());
+        let mut worker = started.ok()?.with_config(self.config(&[]));
+        if worker.lock().is_ok() {
+            self.loop_back(&mut worker, evidence);
+        }
+        worker.finish()
+    }
+
+    /// It comes last, so that an adapter's library which crashes or hangs costs no GPU its test.
+    fn loop_back(&mut self, worker: &mut Worker, evidence: &mut Evidence) {
+        let Some(plan) = self.loopback.take() else { return };
+        if Instant::now() + loopback::BUDGET > worker.deadline {
+            evidence
+                .notes
+                .insert("not looked at: the adapters' loopback, for want of time".to_owned());
+            return;
+        }
+        match worker.loopback(plan) {
+            Ok(Ok(looped)) => evidence.loopback = looped,
+            Ok(Err(cause)) => {
+                _ = evidence
+                    .notes
+                    .insert(format!("not looked at: the adapters' loopback ({cause})"))
+            }
+            Err(stop) => evidence.loopback_stop = Some(stop),
+        }
     }
 
     /// The other partitions of these GPUs that the runtime has to list.
@@ -169,6 +199,11 @@ impl Transfers<'_, '_> {
                 let procedure = self.procedure();
                 let mut probe = WithNvmlLinks { worker, monitor: self.monitor, topology };
                 evidence.gather(&mut probe, opening, self.criteria, &procedure);
+                let is_sound = evidence.failed_self_test.is_empty()
+                    && evidence.trials.iter().all(|it| it.trouble.is_none());
+                if evidence.stop.is_none() && is_sound {
+                    self.loop_back(worker, evidence);
+                }
             }
             (_, opening) => evidence.stop = opening.err(),
         }

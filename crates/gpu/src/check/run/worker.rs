@@ -13,6 +13,7 @@ pub use steps::Measured;
 pub use supervisor::{Launcher, Worker};
 use topobind_node::topology::{GpuIndex, Topology};
 
+use super::loopback;
 use super::recorder::Recorder;
 use super::sensors::{SensorConfig, Sensors};
 use super::tester::{Activity, Tester};
@@ -34,6 +35,7 @@ pub(super) enum Request {
     Open(Vec<GpuIndex>),
     SelfTest,
     Run(Vec<Route>),
+    Loopback(loopback::Plan),
 
     Step(steps::Step),
 }
@@ -83,6 +85,7 @@ pub fn serve(discover: impl Fn() -> Result<Topology, String>) -> io::Result<()> 
             (Request::Open(gpus), _, Some(tester)) => reply(tester.open(&gpus))?,
             (Request::SelfTest, _, Some(tester)) => reply(tester.self_test())?,
             (Request::Run(routes), _, Some(tester)) => reply(tester.run(&routes))?,
+            (Request::Loopback(plan), _, Some(tester)) => reply(tester.loopback(&plan))?,
             (Request::Step(step), ..) => steps::answer(step, &mut runner)?,
             _ => return Err(io::Error::other("a request came out of turn")),
         }

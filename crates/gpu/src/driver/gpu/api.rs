@@ -93,6 +93,7 @@ constants! {
     HOST_NON_COHERENT: c_uint = 0x8000_0000, "hipHostMallocNonCoherent", "";
     DEVICE_FINE_GRAINED: c_uint = 1, "hipDeviceMallocFinegrained", "";
     DEVICE_UNCACHED: c_uint = 3, "hipDeviceMallocUncached", "";
+    DMA_BUF_FILE: c_int = 1, "", "CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD";
 }
 
 /// A function as we declare it, for comparison with a header.
@@ -193,11 +194,36 @@ functions!(CudaOnly {
     copy(to: Address, from: Address, bytes: usize, stream: Handle) = "", "cuMemcpyAsync";
 });
 
+functions!(CudaExport {
+    export(file: Handle, address: Address, bytes: usize, kind: c_int, flags: usize) =
+        "", "cuMemGetHandleForAddressRange";
+});
+
+functions!(HsaExport {
+    export(address: Address, bytes: usize, file: *mut c_int, offset: *mut usize) =
+        "hsa_amd_portable_export_dmabuf", "";
+});
+
+/// It is a function of the runtime below HIP, and so in another header.
+pub const HSA_DECLARATIONS: &[Declaration] = HsaExport::DECLARATIONS;
+
+/// What makes a dma-buf, from ROCm 5.6 and CUDA 11.7 on.
+pub(super) enum Exporter {
+    Hsa(HsaExport),
+    Cuda(CudaExport),
+}
+
 /// Every function that returns a status.
 pub fn declarations() -> impl Iterator<Item = &'static Declaration> {
-    [Common::DECLARATIONS, About::DECLARATIONS, HipOnly::DECLARATIONS, CudaOnly::DECLARATIONS]
-        .into_iter()
-        .flatten()
+    [
+        Common::DECLARATIONS,
+        About::DECLARATIONS,
+        CudaExport::DECLARATIONS,
+        HipOnly::DECLARATIONS,
+        CudaOnly::DECLARATIONS,
+    ]
+    .into_iter()
+    .flatten()
 }
 
 /// The functions that only one of the runtimes has.
@@ -211,6 +237,7 @@ pub(super) struct Api {
     pub(super) specific: Specific,
     /// No transfer needs it.
     pub(super) about: Result<About, String>,
+    pub(super) export: Result<Exporter, String>,
 }
 
 impl std::ops::Deref for Api {
@@ -236,8 +263,12 @@ impl Api {
             Flavor::Hip => Specific::Hip(HipOnly::load(library, error_names)?),
             Flavor::Cuda => Specific::Cuda(CudaOnly::load(library, error_names)?),
         };
+        let export = match flavor {
+            Flavor::Hip => HsaExport::load(library, error_names).map(Exporter::Hsa),
+            Flavor::Cuda => CudaExport::load(library, error_names).map(Exporter::Cuda),
+        };
         let about = About::load(library, error_names);
-        Ok(Self { common: Common::load(library, error_names)?, specific, about })
+        Ok(Self { common: Common::load(library, error_names)?, specific, about, export })
     }
 
     /// The file that the loader took the library from.

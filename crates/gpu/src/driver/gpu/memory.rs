@@ -1,14 +1,15 @@
 //! Memory that a GPU can reach.
 
 use std::ffi::c_void;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use super::api::constants::*;
-use super::api::{Address, Specific};
+use super::api::{Address, Exporter, Handle, Specific};
 use super::{Cause, Context, Error};
 use crate::driver::host::{HostBuffer, Loan, SharedBuffer};
+use crate::driver::verbs::{Export, Exposed};
 
 /// Where memory lies, and how it is cached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +89,21 @@ impl Block {
     pub fn view(&self) -> Option<SharedBuffer> {
         self.view.clone()
     }
+
+    /// The memory as an adapter needs it.
+    pub fn expose(&self) -> Exposed {
+        let Allocation { address, bytes, ref owner } = *self.allocation;
+        let export = |context: Context| Box::new(move || context.export(address, bytes)) as Export;
+        let dma_buf =
+            if let Owner::Device(context) = owner { Some(export(*context)) } else { None };
+        Exposed {
+            address,
+            bytes,
+            view: self.view(),
+            dma_buf,
+            _owner: Some(self.allocation.clone()),
+        }
+    }
 }
 
 impl Span<'_> {
@@ -115,6 +131,28 @@ impl Context {
         let view = mapped
             .then(|| unsafe { HostBuffer::borrowed(start, bytes as usize, allocation.clone()) });
         Ok(Block { allocation, view: view.map(SharedBuffer::new) })
+    }
+
+    /// A dma-buf that holds some of the GPU's memory, and where in it that starts.
+    fn export(self, address: Address, bytes: u64) -> Result<(OwnedFd, u64), String> {
+        let api = self.enter().map_err(|error| error.to_string())?;
+        let (mut file, mut offset) = (-1, 0);
+        // SAFETY: the range is allocated, in whole pages at that, and the answers go to numbers of ours.
+        let exported = unsafe {
+            match api.export.as_ref()? {
+                Exporter::Hsa(hsa) => hsa.export(address, bytes as usize, &mut file, &mut offset),
+                Exporter::Cuda(cuda) => {
+                    let page = rustix::param::page_size();
+                    offset = address as usize % page;
+                    let (start, size) =
+                        (address - offset as u64, (offset + bytes as usize).next_multiple_of(page));
+                    cuda.export(Handle((&raw mut file).cast()), start, size, DMA_BUF_FILE, 0)
+                }
+            }
+        };
+        exported.map_err(|error| error.to_string())?;
+        // SAFETY: the runtime has opened the file for us.
+        Ok((unsafe { OwnedFd::from_raw_fd(file) }, offset as u64))
     }
 
     fn reserve(self, placement: Placement, bytes: usize) -> Result<(Address, Owner), Error> {

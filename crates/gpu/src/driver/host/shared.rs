@@ -1,5 +1,5 @@
-//! A buffer that host threads and GPUs take turns at, so that Rust never holds a reference to
-//! memory that a GPU is using.
+//! A buffer that host threads and devices take turns at, so that Rust never holds a reference to
+//! memory that a GPU or an adapter is using.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,6 +15,7 @@ struct Inner {
     buffer: Mutex<HostBuffer>,
     /// Raised only under the mutex.
     loans: AtomicUsize,
+    extent: (u64, u64),
 }
 
 /// A host thread's turn. It gives out only the words, so the buffer cannot be swapped out.
@@ -24,8 +25,14 @@ pub struct Words<'a>(MutexGuard<'a, HostBuffer>);
 pub(in crate::driver) struct Loan(Arc<Inner>);
 
 impl SharedBuffer {
-    pub fn new(buffer: HostBuffer) -> Self {
-        Self(Arc::new(Inner { buffer: Mutex::new(buffer), loans: AtomicUsize::new(0) }))
+    pub fn new(mut buffer: HostBuffer) -> Self {
+        let extent = (buffer.as_mut_ptr().expose_provenance() as u64, 4 * buffer.len() as u64);
+        Self(Arc::new(Inner { buffer: Mutex::new(buffer), loans: AtomicUsize::new(0), extent }))
+    }
+
+    /// Its address and its bytes.
+    pub(in crate::driver) fn extent(&self) -> (u64, u64) {
+        self.0.extent
     }
 
     /// Waits for other host threads. `None` if a GPU may still be using the buffer.

@@ -14,7 +14,7 @@ use topobind_node::syntax::{SyntaxError, quoted};
 use topobind_node::topology::GpuIndex;
 
 const FORMS: &str = "slow:A-B:FACTOR, slow:A:FACTOR, corrupt:A-B, hang:A, missing:A, busy:A, \
-                     noise:FRACTION, jitter:FRACTION, pause:FRACTION";
+                     slow:iN:FACTOR, corrupt:iN, noise:FRACTION, jitter:FRACTION, pause:FRACTION";
 /// Factors outside this range would make times that overflow or vanish.
 const FACTORS: std::ops::RangeInclusive<f64> = 1e-6..=1e3;
 
@@ -27,6 +27,9 @@ pub enum Fault {
     SlowGpu(GpuIndex, f64),
     /// One bit flips in each copy over the link.
     Corrupt(GpuIndex, GpuIndex),
+    /// The same two for all that an adapter reads and writes.
+    SlowAdapter(u32, f64),
+    CorruptAdapter(u32),
     /// No work on the GPU or its memory ever ends.
     Hang(GpuIndex),
     Missing(GpuIndex),
@@ -46,6 +49,7 @@ impl Fault {
             Self::SlowLink(a, b, _) | Self::Corrupt(a, b) => vec![a, b],
             Self::SlowGpu(a, _) | Self::Hang(a) | Self::Missing(a) | Self::Busy(a) => vec![a],
             Self::Noise(_) | Self::Jitter(_) | Self::Pause(_) => Vec::new(),
+            Self::SlowAdapter(..) | Self::CorruptAdapter(_) => Vec::new(),
         }
     }
 
@@ -54,7 +58,11 @@ impl Fault {
             Self::SlowLink(a, b, _) | Self::Corrupt(a, b) if a == b => {
                 Some("a link joins two different GPUs")
             }
-            Self::SlowLink(.., factor) | Self::SlowGpu(_, factor) if !FACTORS.contains(&factor) => {
+            Self::SlowLink(.., factor)
+            | Self::SlowGpu(_, factor)
+            | Self::SlowAdapter(_, factor)
+                if !FACTORS.contains(&factor) =>
+            {
                 Some("the factor is the share of the rate that is left, from 0.000001 to 1000")
             }
             Self::Noise(share) | Self::Jitter(share) | Self::Pause(share)
@@ -76,6 +84,9 @@ fn fault(input: &str) -> nom::IResult<&str, Fault> {
             .map(|((a, b), by)| Fault::SlowLink(a, b, by)),
         preceded(tag_no_case("slow:"), (gpu(), factor())).map(|(a, by)| Fault::SlowGpu(a, by)),
         preceded(tag_no_case("corrupt:"), link()).map(|(a, b)| Fault::Corrupt(a, b)),
+        preceded(tag_no_case("slow:i"), (index, factor()))
+            .map(|(at, by)| Fault::SlowAdapter(at.into(), by)),
+        preceded(tag_no_case("corrupt:i"), index).map(|at| Fault::CorruptAdapter(at.into())),
         preceded(tag_no_case("hang:"), gpu()).map(Fault::Hang),
         preceded(tag_no_case("missing:"), gpu()).map(Fault::Missing),
         preceded(tag_no_case("busy:"), gpu()).map(Fault::Busy),
@@ -105,6 +116,8 @@ impl fmt::Display for Fault {
             Self::SlowLink(a, b, factor) => write!(f, "slow:{a}-{b}:{factor}"),
             Self::SlowGpu(a, factor) => write!(f, "slow:{a}:{factor}"),
             Self::Corrupt(a, b) => write!(f, "corrupt:{a}-{b}"),
+            Self::SlowAdapter(index, factor) => write!(f, "slow:i{index}:{factor}"),
+            Self::CorruptAdapter(index) => write!(f, "corrupt:i{index}"),
             Self::Hang(a) => write!(f, "hang:{a}"),
             Self::Missing(a) => write!(f, "missing:{a}"),
             Self::Busy(a) => write!(f, "busy:{a}"),

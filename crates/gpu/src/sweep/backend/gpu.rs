@@ -14,6 +14,7 @@ use super::{
     require_gpus,
 };
 use crate::driver::gpu::{self as driver, Block, Cause, Flavor, Placement, Runtime, Span};
+use crate::driver::verbs::Exposed;
 use crate::sweep::{Device, ExecutorKind, Memory, MemoryKind, Observer, Transfer};
 
 const USUAL_BLOCK_SIZE: u32 = 256;
@@ -189,6 +190,10 @@ impl Backend for Gpus {
     fn release(&mut self, allocation: Allocation) {
         self.host.release(allocation);
         self.blocks.remove(&allocation);
+    }
+
+    fn expose(&self, allocation: Allocation) -> Option<Exposed> {
+        self.blocks.get(&allocation).map(Block::expose)
     }
 
     fn reserve(&mut self, operations: &[Operation]) -> Result<(), (usize, Error)> {

@@ -14,6 +14,7 @@ use topobind_node::topology::Topology;
 
 use super::{Allocation, Backend, BackendKind, Completion, Done, Error, Operation, require_gpus};
 use crate::driver::host::{self, HostBuffer, SharedBuffer, Words};
+use crate::driver::verbs::Exposed;
 use crate::sweep::streams::Stream;
 use crate::sweep::{Device, Memory, Mismatch, Transfer};
 
@@ -217,6 +218,10 @@ impl Backend for Host {
 
     fn release(&mut self, allocation: Allocation) {
         self.buffers.remove(&allocation);
+    }
+
+    fn expose(&self, allocation: Allocation) -> Option<Exposed> {
+        self.buffers.get(&allocation).cloned().map(Into::into)
     }
 
     fn issue(&mut self, operation: &Operation, _waits: &[usize]) -> Result<(), Error> {

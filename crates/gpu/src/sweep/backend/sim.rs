@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use topobind_node::topology::{GpuIndex, LinkKind, Topology};
+use topobind_node::topology::{Adapter, AdapterKind, GpuIndex, LinkKind, Topology};
 
 use super::{
     Allocation, Backend, BackendKind, Completion, Done, Error, Fault, Operation, Setup, Started,
-    Unusable, require_gpus,
+    Unusable, require_adapters, require_gpus,
 };
 use crate::driver::host::portable;
 use crate::sweep::random::Random;
@@ -45,10 +45,11 @@ struct Simulator {
 /// The ways that data takes: from each source to the executor, and on to each destination.
 fn legs(
     sources: impl Iterator<Item = Device>,
-    executor: Device,
+    (executor, far_adapter): (Device, Option<u32>),
     destinations: impl Iterator<Item = Device>,
 ) -> Vec<Leg> {
-    sources.map(|from| (from, executor)).chain(destinations.map(|to| (executor, to))).collect()
+    let last = far_adapter.map_or(executor, Device::Adapter);
+    sources.map(|from| (from, executor)).chain(destinations.map(|to| (last, to))).collect()
 }
 
 pub(super) fn start(
@@ -79,6 +80,10 @@ pub(super) fn start(
 }
 
 impl Simulator {
+    fn rdma_adapters(&self) -> impl Iterator<Item = &Adapter> {
+        self.topology.adapters().iter().filter(|adapter| adapter.kind == AdapterKind::Rdma)
+    }
+
     fn buffer(&mut self, allocation: Allocation) -> &mut (Device, [u32; WORDS]) {
         self.memory[allocation.0].as_mut().expect("the runner uses no released allocation")
     }
@@ -86,13 +91,19 @@ impl Simulator {
     fn legs_of(&self, operation: &Operation) -> Vec<Leg> {
         let home = |allocation: &Allocation| self.memory[allocation.0].map(|(home, _)| home);
         let Operation { sources, destinations, stream, .. } = operation;
-        legs(sources.iter().filter_map(home), stream.device, destinations.iter().filter_map(home))
+        legs(
+            sources.iter().filter_map(home),
+            (stream.device, operation.far_adapter),
+            destinations.iter().filter_map(home),
+        )
     }
 
     /// What a leg shares with others: a GPU has one slot for all NUMA nodes, and one port to a switch.
     fn channel(&self, leg: Leg) -> Leg {
         let any = Device::Numa(u32::MAX);
         match leg {
+            (_, Device::Adapter(_)) => (any, leg.1),
+            (Device::Adapter(_), _) => (leg.0, any),
             (Device::Numa(_), Device::Gpu(_)) => (any, leg.1),
             (Device::Gpu(_), Device::Numa(_)) => (leg.0, any),
             (Device::Gpu(a), Device::Gpu(b))
@@ -115,6 +126,11 @@ impl Simulator {
 
     fn gbps(&self, leg: Leg) -> f64 {
         let peak = match leg {
+            (Device::Adapter(index), _) | (_, Device::Adapter(index)) => {
+                let port = self.rdma_adapters().nth(index as usize).and_then(|it| it.ports.first());
+                port.and_then(|port| port.mbits)
+                    .map_or(UNKNOWN_SLOT_GBPS, |mbits| f64::from(mbits) / 8e3)
+            }
             (Device::Gpu(a), Device::Gpu(b)) if a == b => GPU_MEMORY_GBPS,
             (Device::Gpu(a), Device::Gpu(b)) => self.topology.link(a, b).gbps,
             (Device::Gpu(gpu), _) | (_, Device::Gpu(gpu)) => {
@@ -126,6 +142,11 @@ impl Simulator {
         let left = self.faults.iter().map(|fault| match *fault {
             Fault::SlowLink(a, b, factor) if self.joins(leg, a, b) => factor,
             Fault::SlowGpu(gpu, factor) if touches(leg, gpu) && leg.0 != leg.1 => factor,
+            Fault::SlowAdapter(index, factor)
+                if [leg.0, leg.1].contains(&Device::Adapter(index)) =>
+            {
+                factor
+            }
             _ => 1.0,
         });
         let crowd = self.crowds.get(&self.channel(leg)).copied().unwrap_or(1);
@@ -145,9 +166,11 @@ impl Simulator {
             operation.sources.iter().map(|&at| self.buffer(at).1).collect();
         let legs = if operation.timed { self.legs_of(operation) } else { Vec::new() };
         let corrupts = |leg: &Leg| {
-            self.faults
-                .iter()
-                .any(|fault| matches!(*fault, Fault::Corrupt(a, b) if self.joins(*leg, a, b)))
+            self.faults.iter().any(|fault| match *fault {
+                Fault::Corrupt(a, b) => self.joins(*leg, a, b),
+                Fault::CorruptAdapter(index) => [leg.0, leg.1].contains(&Device::Adapter(index)),
+                _ => false,
+            })
         };
         let damaged: Vec<bool> = legs.iter().map(corrupts).collect();
         let (inbound, outbound) = damaged.split_at(read.len().min(damaged.len()));
@@ -198,7 +221,14 @@ impl Backend for Simulator {
     }
 
     fn admit(&mut self, transfer: &Transfer) -> Result<(), Error> {
+        require_adapters(transfer, self)?;
         require_gpus(transfer, |gpu| self.open.contains(&gpu))
+    }
+
+    fn adapters(&self) -> Result<Vec<String>, Error> {
+        let names = Vec::from_iter(self.rdma_adapters().map(|adapter| adapter.name.clone()));
+        let none = Error::Unsupported("the topology has no RDMA adapter".to_owned());
+        if names.is_empty() { Err(none) } else { Ok(names) }
     }
 
     fn allocate(&mut self, memory: Memory, _bytes: u64) -> Result<Allocation, Error> {
@@ -218,9 +248,8 @@ impl Backend for Simulator {
         self.crowds.clear();
         for Transfer { sources, executor, destinations, .. } in round {
             let home = |memory: &Memory| memory.home(&self.topology);
-            for leg in
-                legs(sources.iter().map(home), executor.device(), destinations.iter().map(home))
-            {
+            let ends = (executor.device(), executor.far_adapter());
+            for leg in legs(sources.iter().map(home), ends, destinations.iter().map(home)) {
                 *self.crowds.entry(self.channel(leg)).or_default() += 1;
             }
         }

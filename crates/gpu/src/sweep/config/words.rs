@@ -39,14 +39,12 @@ pub fn executor_kind(letter: char) -> Result<ExecutorKind, String> {
     known.ok_or_else(|| {
         let upper = letter.to_ascii_uppercase();
         let what = match upper {
-            'I' => " (a NIC)",
-            'N' => " (the nearest NIC)",
             'B' => " (batched DMA)",
             'R' => " (a rank)",
             'T' | 'F' => "",
-            _ => return format!("unknown executor {letter:?} (executors: C, G, D)"),
+            _ => return format!("unknown executor {letter:?} (executors: C, G, D, I, N)"),
         };
-        format!("executor {upper}{what} is not supported (executors: C, G, D)")
+        format!("executor {upper}{what} is not supported (executors: C, G, D, I, N)")
     })
 }
 
@@ -91,16 +89,23 @@ pub(super) fn memories(word: &str) -> Result<Vec<(Memory, &str)>, Refusal<'_>> {
     Ok(found)
 }
 
-/// `G0` or `D0.1`.
+/// `G0`, `D0.1`, `I0.2` or `N`.
 pub(super) fn executor(word: &str) -> Result<Executor, Refusal<'_>> {
     let (rest, letter) = letter(word).map_err(|_| (word, "expected an executor".to_owned()))?;
     let kind = executor_kind(letter).map_err(|cause| (word, cause))?;
+    if kind == ExecutorKind::NearAdapter && rest.is_empty() {
+        return Ok(Executor::NEAREST);
+    }
     let (rest, index) = device_index(rest)?;
     let (rest, part) = match rest.strip_prefix('.') {
         Some(digits) => device_index(digits).map(|(rest, part)| (rest, Some(part)))?,
         None => (rest, None),
     };
-    if !rest.is_empty() {
+    if kind.is_adapter() && !rest.is_empty() {
+        return Err((rest, "slots are not supported; name both adapters, as in I0.2".to_owned()));
+    } else if kind == ExecutorKind::Adapter && part.is_none() {
+        return Err((word, format!("name the far adapter too, as in I{index}.{index}")));
+    } else if !rest.is_empty() {
         return Err((rest, "a transfer has one executor, such as G0".to_owned()));
     }
     Ok(Executor { kind, index, part })

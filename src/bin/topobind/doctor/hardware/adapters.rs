@@ -1,6 +1,8 @@
-//! The network adapters, as far as topobind uses them: their ports, and which is nearest each GPU.
+//! The network adapters, as far as topobind uses them: their ports, which is nearest each GPU, and
+//! whether they move data.
 
 use topobind_gpu::check::reading::Source;
+use topobind_gpu::check::report;
 use topobind_gpu::check::run::sensors::SensorConfig;
 use topobind_node::topology::{Adapter, GpuIndex, LinkLayer, PortState, Topology};
 
@@ -35,6 +37,27 @@ pub(super) fn examine(settings: &Settings, topology: &Topology, report: &mut Rep
             report.readings.extend(rows);
         }
         Err(cause) => findings.error(Topic::Adapters, cause, REPORT_IT),
+    }
+}
+
+pub(super) fn note_loopback(check: &report::Report, findings: &mut Findings) {
+    for line in check.loopback.iter().filter_map(|entry| entry.verified()) {
+        findings.ok(Topic::Adapters, line);
+    }
+}
+
+/// With GPUs, the loopback is part of their check.
+pub(super) fn loop_back_without_gpus(settings: &Settings, findings: &mut Findings) {
+    if !settings.root.join("sys/class/infiniband").exists() {
+        return;
+    }
+    let check = super::check::run(settings);
+    note_loopback(&check, findings);
+    for finding in check.findings.iter().filter(|it| it.code.starts_with("loopback")) {
+        findings.error(Topic::Adapters, &finding.text, "if ib_write_bw works on it, report a bug");
+    }
+    for note in check.notes.iter().filter(|note| note.contains("loopback")) {
+        findings.ok(Topic::Adapters, format!("note: {note}"));
     }
 }
 

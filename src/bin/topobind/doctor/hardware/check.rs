@@ -11,7 +11,7 @@ use topobind_node::deadlines::DEFAULT_DEADLINE;
 use topobind_node::topology::Topology;
 use topobind_node::verdict::{DEFAULT_FLOOR, Policy, Verdict};
 
-use super::{Node, REPORT_IT, Report};
+use super::{Node, REPORT_IT, Report, Settings};
 use crate::doctor::findings::{Findings, Topic};
 
 /// Of two runs over a link, the slower keeps at least this share of the faster.
@@ -26,11 +26,12 @@ pub(super) fn examine(node: &Node<'_>, readings_work: bool, report: &mut Report)
         let message = "not tried, as it cannot do without its readings";
         return findings.untested(Topic::Check, message, "see the findings on the readings");
     }
-    let result = run(node);
+    let result = run(node.settings);
     judge(node, &result, report.system.simulated, findings);
     for note in &result.notes {
         findings.ok(Topic::Check, format!("note: {note}"));
     }
+    super::adapters::note_loopback(&result, findings);
     if result.summary.verdict == Verdict::Pass {
         repeat(node, &result, report.system.simulated, findings);
     }
@@ -41,15 +42,15 @@ pub(super) fn examine(node: &Node<'_>, readings_work: bool, report: &mut Report)
     }
 }
 
-fn run(node: &Node<'_>) -> report::Report {
+pub(super) fn run(settings: &Settings) -> report::Report {
     let check = Check {
         node: host_name(),
         job: std::env::var("SLURM_JOB_ID").ok().and_then(|job| job.parse().ok()),
         trigger: Trigger::Command,
         gpus: None,
         setup: Setup::default(),
-        bytes: node.settings.bytes,
-        sysroot: Some(node.settings.root.clone()),
+        bytes: settings.bytes,
+        sysroot: Some(settings.root.clone()),
         store: None,
         writable: false,
         baseline: BaselineUse::Compare,
@@ -59,8 +60,8 @@ fn run(node: &Node<'_>) -> report::Report {
         accepted: Default::default(),
         clear: false,
         start: Instant::now(),
-        deadline: node.settings.deadline,
-        launcher: node.settings.launcher.clone(),
+        deadline: settings.deadline,
+        launcher: settings.launcher.clone(),
     };
     let mut monitor = Monitor::new(&check);
     let (topology, described) = match monitor.discover() {
@@ -72,7 +73,7 @@ fn run(node: &Node<'_>) -> report::Report {
 
 /// A baseline is of use only if the next check measures much the same.
 fn repeat(node: &Node<'_>, first: &report::Report, simulated: bool, findings: &mut Findings) {
-    let second = run(node);
+    let second = run(node.settings);
     if second.summary.verdict != Verdict::Pass {
         return judge(node, &second, simulated, findings);
     }

@@ -16,8 +16,10 @@ use topobind_node::topology::GpuIndex;
 use topobind_node::verdict::one_line;
 
 use super::{ACTIVITY, REPLY, Request};
+use crate::check::evidence::Looped;
 use crate::check::probe::{Locked, Opening, Probe, ProbeConfig, Round, Stop};
 use crate::check::process::{Process, Usage};
+use crate::check::run::loopback;
 use crate::check::run::tester::Activity;
 use crate::check::subject::Route;
 use crate::sweep::watchdog::{TICK, Watchdog};
@@ -210,6 +212,18 @@ impl Worker {
         let said = self.last_words.recv_timeout(until.saturating_duration_since(Instant::now()));
         let said = one_line(said.unwrap_or_default().trim_start_matches("topobind: "), 160);
         Stop::Broken(format!("the worker {end}{}{said}", if said.is_empty() { "" } else { ": " }))
+    }
+
+    /// Has the adapters write to themselves. The inner error says why they cannot.
+    pub(in crate::check::run) fn loopback(
+        &mut self,
+        plan: loopback::Plan,
+    ) -> Result<Result<Vec<Looped>, String>, Stop> {
+        let deadline = self.deadline;
+        self.deadline = deadline.min(Instant::now() + loopback::BUDGET);
+        let answer = self.ask(&Request::Loopback(plan));
+        self.deadline = deadline;
+        answer
     }
 
     fn round(&mut self, request: &Request) -> Result<Round, Stop> {

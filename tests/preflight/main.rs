@@ -1,0 +1,156 @@
+//! What `preflight` makes of simulated clusters. `tests/network` has the real ones.
+#![cfg(feature = "cli")]
+
+mod keep;
+mod simulator;
+
+use std::collections::BTreeSet;
+
+use proptest::prelude::*;
+use simulator::{Network, PORT_GBPS, blamed};
+use topobind_gpu::preflight::messages::{Medium, Port};
+use topobind_gpu::preflight::report::Report;
+
+fn texts(report: &Report) -> String {
+    Vec::from_iter(
+        report.findings.iter().map(|it| format!("{} {} {}", it.verdict, it.kind, it.text)),
+    )
+    .join("\n")
+}
+
+proptest! {
+    #[test]
+    fn a_sound_cluster_of_any_shape_passes_in_four_rounds(
+        nodes in 2..70usize, leaves in 0..12usize, ports_an_uplink in 0.3..20.0, seed: u64,
+    ) {
+        let mut network = Network::new(nodes, 2, leaves, seed);
+        network.uplink = PORT_GBPS * ports_an_uplink;
+        network.stalls = 0.0;
+        let report = network.run();
+        prop_assert_eq!((texts(&report), report.sound.len()), (String::new(), nodes));
+        prop_assert!(report.rounds <= 4, "{} rounds", report.rounds);
+    }
+
+    #[test]
+    fn just_the_ports_at_half_their_rate_are_blamed(
+        nodes in 3..70usize, nodes_a_leaf in 4..40usize, ports_an_uplink in 1.0..20.0, share in 0.0..0.05, seed: u64,
+    ) {
+        let mut network = Network::new(nodes, 8, nodes / nodes_a_leaf, seed);
+        network.uplink = PORT_GBPS * ports_an_uplink;
+        network.halve(share);
+        let (slow, report) = (BTreeSet::from_iter(network.slow_ports.keys().copied()), network.run());
+        prop_assert_eq!(blamed(&report), slow, "{}", texts(&report));
+    }
+
+    /// However small the leaves are, and however thin their uplinks.
+    #[test]
+    fn no_sound_port_is_blamed_and_no_slow_one_stays_among_the_good(
+        nodes in 3..40usize, leaves in 0..12usize, ports_an_uplink in 0.3..4.0, bad: usize, way in 0..2usize, seed: u64,
+    ) {
+        let mut network = Network::new(nodes, 1, leaves, seed);
+        network.uplink = PORT_GBPS * ports_an_uplink;
+        network.slow_ports.insert((bad % nodes, 0, way), 0.1);
+        let report = network.run();
+        prop_assert!(blamed(&report).is_subset(&[(bad % nodes, 0, way)].into()), "{}", texts(&report));
+        prop_assert!(report.sound.iter().all(|node| simulator::number(&node.name) != bad % nodes));
+    }
+
+    #[test]
+    fn a_slow_uplink_is_blamed_and_no_node_below_it(
+        leaves in 3..12usize, each in 2..9usize, thinness in 0.3..1.0, bad: usize, way in 0..2usize, seed: u64,
+    ) {
+        let mut network = Network::new(leaves * each, 2, leaves, seed);
+        network.uplink = PORT_GBPS * each as f64 * thinness;
+        network.slow_uplinks.insert((bad % leaves, 1, way), 0.4);
+        let report = network.run();
+        let named = Vec::from_iter(report.findings.iter().map(|it| (it.switch.clone(), it.port.as_deref(), it.direction)));
+        let expected = (Some(format!("leaf{}", bad % leaves)), Some("mlx_1:1"), Some(["send", "receive"][way]));
+        prop_assert_eq!((named, report.sound.len()), (vec![expected], leaves * each), "{}", texts(&report));
+    }
+
+    #[test]
+    fn a_node_that_dies_at_any_time_gets_no_other_blamed(nodes in 8..40usize, leaves in 0..3usize, dead: usize, when in 1..6usize, seed: u64) {
+        let mut network = Network::new(nodes, 2, leaves, seed);
+        network.dying.insert(dead % nodes, when);
+        prop_assert_eq!(texts(&network.run()), "");
+    }
+}
+
+#[test]
+fn a_dead_port_and_one_that_corrupts_are_named_for_that() {
+    let mut network = Network::new(16, 2, 2, 1);
+    network.slow_ports.extend([((3, 0, 0), 0.0), ((3, 0, 1), 0.0)]);
+    network.corrupt.insert((6, 1, 1));
+    assert_eq!(
+        texts(&network.run()),
+        "fail corrupt n6 mlx_1:1: receives wrong data (at byte 4)\n\
+         fail down n3 mlx_0:1: sends and receives nothing (transport retry counter exceeded)"
+    );
+}
+
+#[test]
+fn with_two_nodes_a_slow_direction_is_found_and_neither_is_blamed() {
+    let mut network = Network::new(2, 1, 0, 1);
+    network.slow_ports.insert((1, 0, 0), 0.5);
+    let report = network.run();
+    assert!(
+        texts(&report).starts_with("fail unclear mlx_0:1: n1 sends n0 2"),
+        "{}",
+        texts(&report)
+    );
+    assert!(blamed(&report).is_empty() && report.good.is_empty());
+}
+
+#[test]
+fn a_rail_that_is_slow_or_dead_everywhere_is_one_finding() {
+    for (share, start) in
+        [(0.3, "warn slow mlx_1:1: carries"), (0.0, "untested down mlx_1:1: every node")]
+    {
+        let mut network = Network::new(9, 2, 3, 1);
+        network.slow_ports.extend((0..9).map(|node| ((node, 1, 0), share)));
+        let report = network.run();
+        assert!(
+            report.findings.len() == 1 && texts(&report).starts_with(start),
+            "{}",
+            texts(&report)
+        );
+    }
+}
+
+#[test]
+fn ports_that_are_down_or_gone_are_named_and_those_of_other_networks_are_left_alone() {
+    let mut network = Network::new(6, 3, 0, 1);
+    for (node, host) in network.hosts.iter_mut().enumerate() {
+        let other = |name: &str, medium, mbits| Port {
+            name: name.into(),
+            medium,
+            mbits: Some(mbits),
+            trouble: None,
+        };
+        host.ports.extend([
+            other("storage:1", Medium::Infiniband, 100_000),
+            other("roce:1", Medium::Roce, 400_000),
+        ]);
+        match node {
+            1 => host.ports[0].trouble = Some("is down".into()),
+            2 => host.ports.truncate(2),
+            3 => host.ports[1].name = "renamed_1:1".into(),
+            4 => host.memlock = Some("cannot lock memory".into()),
+            _ => {}
+        }
+    }
+    let report = network.run();
+    let expected = "fail memlock n4: cannot lock memory\nfail down n1 mlx_0:1: is down\nfail down n2 mlx_2:1: is missing or down";
+    assert_eq!((texts(&report).as_str(), report.good.as_str()), (expected, "n[0,3,5]"));
+    assert!(report.transfers.iter().all(|it| it.port.contains('_')));
+}
+
+#[test]
+fn nodes_of_a_slower_model_are_held_against_their_like() {
+    let mut network = Network::new(12, 1, 0, 1);
+    for node in 0..3 {
+        network.hosts[node].model = "older".into();
+        network.slow_ports.extend([0, 1].map(|way| ((node, 0, way), 0.25)));
+    }
+    assert_eq!(texts(&network.run()), "");
+}
