@@ -65,7 +65,9 @@ fn beside_iperf() {
 fn beside_perftest() {
     let guests = Guests::start();
     let perftest = |server: &str| {
-        let command = "ib_write_bw -F -q2 -t16 -s131072 -n20 -x1 --report_gbits --output=bandwidth";
+        // Its own wait for an acknowledgement is shorter than the queue of a shaped port.
+        let command =
+            "ib_write_bw -F -u21 -q2 -t16 -s131072 -n20 -x1 --report_gbits --output=bandwidth";
         let script = format!(
             "srun -w {server} {command} >/dev/null & until {command} {server} 2>/dev/null >rate; do sleep 1; done; wait; cat rate"
         );

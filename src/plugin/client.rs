@@ -24,7 +24,7 @@ use super::node::ranks::{PMI2_MAP, PMIX_MAP};
 use super::request_variable::{self, Component, GPU_TOTAL, Origin, RANK_ZERO};
 use crate::assignment::leftovers;
 use crate::config::Config;
-use crate::gpu_bind::{Preset, Request, View};
+use crate::gpu_bind::{Cpus, Preset, Request, View};
 
 /// Where Slurm keeps `--gpu-topo` for the commands inside an allocation.
 const INHERITED_OPTION: &str = "_SLURM_SPANK_OPTION_topobind_gpu_topo";
@@ -157,7 +157,9 @@ pub fn send(context: Context) {
         state.note_need_for_rank_zero(request.as_ref(), &given);
     }
     let origin = origin.unwrap_or_default();
-    let (group, per_task, cpu_bind) = (given.group, given.per_task, given.cpu_bind);
+    let moves_cpus = |it: &Request| it.cores.is_some() || it.cpus == Some(Cpus::Near);
+    let has_own_key = origin != Origin::Default && request.as_ref().is_some_and(moves_cpus);
+    let (group, per_task, cpu_bind) = (given.group, given.per_task, given.binds_cpus(has_own_key));
     state.sent.push(Component { group, per_task, request, origin, cpu_bind });
 
     if client == Client::Srun {

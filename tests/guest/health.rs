@@ -74,7 +74,7 @@ fn pcie_errors_during_a_job_drain_the_node_until_an_administrator_resumes_it() {
 
         let reason = guest.drained().unwrap_or_else(|| panic!("{:?}", guest.logged()));
         let start =
-            format!("{} (GPU {gpu}) after job {job} has new uncorrectable errors: AER", pci(gpu));
+            format!("{} (GPU {gpu}) after job {job} has uncorrectable errors: AER", pci(gpu));
         assert!(reason.contains(&start) && reason.ends_with(counter), "{reason}");
         let pass = guest.run("root", "topobind check --site --drain").exits(0);
         assert!(!pass.says("the node stays drained").stdout.contains("the kernel's log"));

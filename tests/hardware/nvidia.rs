@@ -123,7 +123,8 @@ fn a_failure_of_any_call_that_matters_fails_and_is_named() {
     // Nothing can be done about these, and they cost no result.
     let harmless =
         |name: &str| ["Free", "Destroy", "Uuid", "Version"].iter().any(|part| name.contains(part));
-    let names = declarations().map(|it| it.names[1]);
+    // This node has no adapter, which alone asks for a dma-buf.
+    let names = declarations().map(|it| it.names[1]).filter(|name| !name.contains("GetHandle"));
     for function in names.filter(|name| !name.is_empty() && !harmless(name)) {
         let node = Nvidia::new(if function.contains("Peer") || function.contains("Wait") {
             &["", ""]

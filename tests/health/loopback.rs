@@ -44,6 +44,13 @@ fn wrong_data_fails_within_the_limit_and_slowness_only_if_the_site_says_so() {
 }
 
 #[test]
+fn an_adapter_is_not_blamed_for_its_gpu_and_a_lone_one_is_not_judged() {
+    let node = Node::new();
+    assert!(!outcome(&node.sim("dgx-h100 --fault slow:2:0.6")).contains("network"));
+    assert!(texts(&node.sim("dgx-h100 --gpus 3"), "notes").contains("with no like adapter"));
+}
+
+#[test]
 fn beside_another_job_it_is_left_out() {
     let node = Node::new();
     node.write(

@@ -251,7 +251,7 @@ pub fn health() -> Vec<Case> {
         compare("reports", "100000 reports").input(|| report("").repeat(100_001)),
         compare("GPUs", "1024 GPUs").input(move || list("gpus", "{\"index\":0},".repeat(1025))),
         compare("GPUs in a full report", "1024 GPUs")
-            .input(move || list("gpus", "[0,null,null],".repeat(MIB)))
+            .input(move || list("gpus", "{\"index\":0},".repeat(MIB)))
             .heavy(),
         compare("transfers", "200000 different transfers")
             .input(move || list("transfers", many(201_000, transfer)))

@@ -8,7 +8,7 @@ use crate::common::{PROGRAM, Run};
 #[test]
 fn only_an_earlier_output_is_replaced() {
     let check = "check --topology mi250x --backend sim";
-    let sweep = "sweep --topology mi250x --backend sim p2p";
+    let sweep = "sweep --topology mi250x --backend sim --preset p2p";
     for (command, option) in [(check, "--replay"), (check, "--prometheus"), (sweep, "--replay")] {
         let dir = tempfile::tempdir().unwrap();
         let run = |file: &str| {

@@ -71,7 +71,7 @@ fn preflight(guests: &Guests) {
     );
     assert_eq!(job("", "--transport tcp").exits(0).json()["transfers"][0]["port"], "eth0");
     assert_eq!(blamed(&job("prlimit --memlock=65536", "")), "memlock g1; memlock g2");
-    assert_eq!(blamed(&job(ASTRAY, "").exits(1)), "corrupt both");
+    assert_eq!(blamed(&job(ASTRAY, "").exits(1)), "corrupt [g1,g2] both");
 
     // With two nodes, nothing shows at whose end it is.
     guests.sh("tc qdisc change dev eth0 root tbf rate 4mbit burst 16k latency 2s").exits(0);

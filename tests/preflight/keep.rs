@@ -16,6 +16,7 @@ proptest! {
             switches: vec![format!("leaf{leaf}")],
             is_flawless: !has_flaw,
             has_slow_uplink: leaf == 0,
+            is_cut_off: false,
         };
         let leaves = |chosen: &[usize]| BTreeSet::from_iter(chosen.iter().map(|at| nodes[*at].0));
         let cost = |chosen: &[usize]| {

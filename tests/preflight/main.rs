@@ -8,8 +8,10 @@ use std::collections::BTreeSet;
 
 use proptest::prelude::*;
 use simulator::{Network, PORT_GBPS, blamed};
-use topobind_gpu::preflight::messages::{Medium, Port};
-use topobind_gpu::preflight::report::Report;
+use topobind_gpu::preflight::keep::choose;
+use topobind_gpu::preflight::messages::{Link, Medium, Port};
+use topobind_gpu::preflight::report::{Finding, Report};
+use topobind_node::verdict::Verdict;
 
 fn texts(report: &Report) -> String {
     Vec::from_iter(
@@ -27,7 +29,9 @@ proptest! {
         network.uplink = PORT_GBPS * ports_an_uplink;
         network.stalls = 0.0;
         let report = network.run();
-        prop_assert_eq!((texts(&report), report.sound.len()), (String::new(), nodes));
+        // One port behind thin uplinks is all that can be seen of them.
+        let is_lone = |it: &Finding| it.verdict == Verdict::Warn && it.cause.contains("alone on its leaf");
+        prop_assert!(report.findings.iter().all(is_lone) && report.sound.len() == nodes, "{}", texts(&report));
         prop_assert!(report.rounds <= 4, "{} rounds", report.rounds);
     }
 
@@ -126,6 +130,7 @@ fn ports_that_are_down_or_gone_are_named_and_those_of_other_networks_are_left_al
             medium,
             mbits: Some(mbits),
             trouble: None,
+            link: Link::Present,
         };
         host.ports.extend([
             other("storage:1", Medium::Infiniband, 100_000),
@@ -153,4 +158,90 @@ fn nodes_of_a_slower_model_are_held_against_their_like() {
         network.slow_ports.extend([0, 1].map(|way| ((node, 0, way), 0.25)));
     }
     assert_eq!(texts(&network.run()), "");
+}
+
+#[test]
+fn an_uplink_that_loses_some_transfers_is_named_and_never_crossed() {
+    let mut network = Network::new(24, 1, 3, 1);
+    network.holes.insert((1, 0, 0));
+    let report = network.run();
+    assert!(
+        texts(&report)
+            .starts_with("fail uplink leaf1 mlx_0:1: its uplink sends nothing (in 2 of 8"),
+        "{}",
+        texts(&report)
+    );
+    assert!(choose(&report.sound, 16).is_some() && choose(&report.sound, 17).is_none());
+}
+
+#[test]
+fn a_slow_node_that_is_alone_on_its_leaf_is_the_last_to_be_kept() {
+    let mut network = Network::new(9, 1, 1, 1);
+    network.hosts[0].switches[0] = "other".into();
+    network.slow_ports.extend([0, 1].map(|way| ((0, 0, way), 0.1)));
+    let report = network.run();
+    assert!(
+        texts(&report).starts_with("warn unclear mlx_0:1: n0 is alone")
+            && !report.sound[0].is_flawless,
+        "{}",
+        texts(&report)
+    );
+}
+
+#[test]
+fn ports_that_are_down_on_most_nodes_or_on_all_do_not_pass() {
+    for (rails, nodes, link, good, lines) in [
+        (1, 4, Link::Lost, "n[4-5]", 4),
+        (1, 4, Link::Never, "n[0-5]", 4),
+        (1, 6, Link::Never, "n[0-5]", 0),
+        (2, 6, Link::Present, "", 12),
+    ] {
+        let mut network = Network::new(6, 2, 0, 1);
+        for port in network.hosts[..nodes].iter_mut().flat_map(|host| &mut host.ports[..rails]) {
+            (port.trouble, port.link) = (Some("is down".into()), link);
+        }
+        let report = network.run();
+        assert_eq!(
+            (report.good.as_str(), report.findings.len()),
+            (good, lines),
+            "{}",
+            texts(&report)
+        );
+    }
+}
+
+#[test]
+fn a_node_that_numbers_its_adapters_otherwise_is_sound() {
+    let mut network = Network::new(6, 2, 0, 1);
+    let ports = &mut network.hosts[3].ports;
+    ports.push(Port { mbits: Some(25_000), medium: Medium::Roce, ..ports[1].clone() });
+    ports[1].name = "mlx_7:1".into();
+    assert_eq!(texts(&network.run()), "");
+}
+
+#[test]
+fn no_node_is_good_on_a_rail_that_corrupts_everywhere() {
+    let mut network = Network::new(6, 2, 0, 1);
+    network.corrupt.extend((0..6).map(|node| (node, 1, 0)));
+    assert_eq!(network.run().good, "");
+}
+
+proptest! {
+    #[test]
+    fn one_bad_cable_in_a_small_job_is_never_kept(nodes in 3..9usize, leaves in 0..4usize, bad: usize, seed: u64) {
+        let mut network = Network::new(nodes, 1, leaves, seed);
+        network.slow_ports.extend([0, 1].map(|way| ((bad % nodes, 0, way), 0.1)));
+        let report = network.run();
+        let kept = choose(&report.sound, nodes - 1).map(|(chosen, _)| chosen).unwrap_or_default();
+        prop_assert!(report.verdict != Verdict::Pass);
+        prop_assert!(kept.iter().all(|at| simulator::number(&report.sound[*at].name) != bad % nodes), "{}", texts(&report));
+    }
+}
+
+#[test]
+fn bad_ports_in_every_first_pair_are_found_all_the_same() {
+    let mut network = Network::new(7, 1, 3, 1);
+    network.slow_ports.extend((0..6).map(|at| ((at / 2, 0, at % 2), 0.1)));
+    let (slow, report) = (BTreeSet::from_iter(network.slow_ports.keys().copied()), network.run());
+    assert_eq!(blamed(&report), slow, "{}", texts(&report));
 }

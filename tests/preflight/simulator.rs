@@ -8,7 +8,7 @@ use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use topobind_gpu::preflight::Error;
 use topobind_gpu::preflight::messages::{
-    Host, Medium, News, Order, Port, Pull, STEP_NODES, Sample,
+    Host, Link, Medium, News, Order, Port, Pull, STEP_NODES, Sample,
 };
 use topobind_gpu::preflight::report::Report;
 use topobind_gpu::preflight::survey::{self, Agents};
@@ -31,6 +31,8 @@ pub struct Network {
     pub slow_ports: HashMap<Way, f64>,
     pub slow_uplinks: HashMap<Way, f64>,
     pub corrupt: BTreeSet<Way>,
+    /// Uplinks that lose the transfers of every fourth node.
+    pub holes: BTreeSet<Way>,
     /// Nodes that fall silent, and in which exchange.
     pub dying: HashMap<usize, usize>,
     exchanges: usize,
@@ -56,6 +58,7 @@ impl Network {
             medium: Medium::Infiniband,
             mbits: Some(400_000),
             trouble: None,
+            link: Link::Present,
         };
         let host = |node: usize| Host {
             name: format!("n{node}"),
@@ -69,7 +72,7 @@ impl Network {
             ports: (0..rails).map(port).collect(),
         };
         let random = TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4));
-        let (slow_ports, slow_uplinks, corrupt, dying) = Default::default();
+        let (slow_ports, slow_uplinks, corrupt, holes, dying) = Default::default();
         let (hosts, leaves) = ((0..nodes).map(host).collect(), leaves.max(1));
         Self {
             hosts,
@@ -79,6 +82,7 @@ impl Network {
             slow_ports,
             slow_uplinks,
             corrupt,
+            holes,
             dying,
             exchanges: 0,
             bytes: 0,
@@ -172,9 +176,11 @@ impl Agents for Network {
                 .map(|it| self.uplink * self.slow_uplinks.get(&it).unwrap_or(&1.0) / crowds[&it]);
             let gbps = ports.chain(shares).fold(f64::INFINITY, f64::min)
                 * (1.0 + NOISE * (2.0 * self.unit() - 1.0));
+            let is_lost = (ends[0].0 / leaves).is_multiple_of(4)
+                && uplinks(&ends).any(|it| self.holes.contains(&it));
             let sample = match () {
                 () if is_dead[1] => continue,
-                () if is_dead[0] || gbps == 0.0 => {
+                () if is_dead[0] || gbps == 0.0 || is_lost => {
                     Sample::Failed("transport retry counter exceeded".into())
                 }
                 () if ends.iter().any(|end| self.corrupt.contains(end)) => {

@@ -47,12 +47,18 @@ fn an_mpi_program_finds_its_ranks_where_map_order_says_and_the_map_is_slurms() {
     assert_eq!(expected, ["n1", "n2", "n3", "n4"].repeat(4));
 
     build(&cluster, "mpi_split", "mpich");
-    let run = cluster.sh(&format!("UCX_TLS=sm,self {JOB} srun --mpi=pmi2 -n16 {GRID} ./mpi_split"));
-    let run = run.exits(0);
-    // Debian's newest MPICH lacks PMI-2, and so runs each task as a job of its own.
+    let split = |options: &str| {
+        let script = format!("UCX_TLS=sm,self {JOB} srun --mpi=pmi2 -n16 {options} ./mpi_split");
+        cluster.sh(&script).exits(0)
+    };
+    let (run, stock) = (split(GRID), split("-m cyclic"));
+    // Some of Debian's builds of MPICH lack PMI-2, and so run each task as a job of its own.
     if rows(&run).last().unwrap()[0] == "15" {
         assert_eq!(rows(&run).iter().map(|row| row[1]).collect::<Vec<_>>(), expected);
-        for (rank, row) in rows(&run).iter().enumerate() {
+        // The newest one finds no neighbours on a node, under stock Slurm either.
+        let finds_neighbours = rows(&stock)[0][3] != "0x1";
+        assert!(finds_neighbours || cluster.release() > 2411, "{stock:?}");
+        for (rank, row) in rows(&run).iter().enumerate().filter(|_| finds_neighbours) {
             let column: IdSet = (0..16).filter(|other| other % 4 == rank as u32 % 4).collect();
             assert_eq!(IdSet::from_mask(row[3]).unwrap(), column, "shared memory of rank {rank}");
         }

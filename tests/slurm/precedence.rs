@@ -134,7 +134,7 @@ fn exec_keeps_the_users_masks_and_moves_those_of_slurms_own() {
         Vec::from_iter(tasks.iter().map(|task| task.cpus.to_string()))
     };
     assert_eq!(cpus("--cpu-bind=mask_cpu:0xFE,0xfe00"), ["1-7", "9-15"]);
-    assert_eq!(cpus(""), ["0-31", "32-63"]);
+    assert_eq!(cpus(""), ["32-63", "0-31"]);
 }
 
 #[test]

@@ -258,8 +258,9 @@ fn a_failure_of_any_call_is_reported_and_never_crashes_the_sweep() {
     let config = "3 1 (G0->G0->G1) (M0->D0->C0) (N0->D1->G1)";
     // Nothing can be done about these, and they cost no result.
     let harmless = |name: &str| ["Free", "Destroy", "Uuid"].iter().any(|part| name.contains(part));
-    // Only the doctor asks for the version.
-    let is_used = |name: &&str| !["", "cuDriverGetVersion"].contains(name);
+    // Only the doctor asks for the version, and only an adapter for a dma-buf.
+    let is_used =
+        |name: &&str| !["", "cuDriverGetVersion", "cuMemGetHandleForAddressRange"].contains(name);
     for function in declarations().map(|it| it.names[1]).filter(is_used) {
         let driver = Cuda::of(&machine("dgx1"), &[]);
         driver.inject(Fault { function, status: 999, ..Fault::default() });

@@ -145,7 +145,7 @@ fn programs(has_kernels: bool) -> Vec<Program> {
     let scope =
         Scope { topology, numa, gpus: &gpus[..2], bytes: 64, cpu_workers: None, gpu_workers: None };
     let kinds = vec![Some(MemoryKind::Pinned), Some(MemoryKind::Global), None];
-    let executors = ExecutorKind::ALL.to_vec();
+    let executors = ExecutorKind::LOCAL.to_vec();
     let letters = Letters {
         sources: kinds.clone(),
         executors,

@@ -65,8 +65,13 @@ fn duration(text: &str) -> Result<Duration, String> {
 
 pub fn run(args: Args) -> Result<Exit, Failure> {
     let program = std::env::current_exe().map_err(Failure::untested)?;
+    let transport = match args.transport {
+        Choice::Auto => None,
+        Choice::Rdma => Some(Transport::Rdma),
+        Choice::Tcp => Some(Transport::Tcp),
+    };
     if args.agent {
-        agent::serve(&program, args.transport != Choice::Tcp).map_err(Failure::untested)?;
+        agent::serve(&program, transport).map_err(Failure::untested)?;
         return Ok(Exit::Done);
     }
     let (job, nodes) = own_job()?;
@@ -78,11 +83,6 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
     for signal in [SIGINT, SIGTERM, SIGHUP] {
         signal_hook::flag::register(signal, interrupted.clone())?;
     }
-    let transport = match args.transport {
-        Choice::Auto => None,
-        Choice::Rdma => Some(Transport::Rdma),
-        Choice::Tcp => Some(Transport::Tcp),
-    };
     let Args { network_only, duration, ref ports, .. } = args;
     let settings = Settings {
         job,
@@ -162,7 +162,10 @@ fn keep(report: &Report, count: usize, json: bool, summary: &str) -> Result<Exit
         Some(_) => Ok(Exit::Done),
         None => Err(Failure {
             exit: Exit::Bad,
-            message: format!("--keep asks for {count} nodes, and {} are sound", report.sound.len()),
+            message: format!(
+                "--keep asks for {count} nodes that reach each other, and {} are sound",
+                report.sound.len()
+            ),
         }),
     }
 }
@@ -178,7 +181,8 @@ fn summary(report: &Report, nodes: usize) -> String {
         rows[at].1.extend(named.chain(&finding.node).chain(&finding.switch).map(String::as_str));
     }
     let mut table = Table::new(["Verdict", "Cause", "Where", "Port", "Finding"]);
-    for (finding, names) in rows.iter().take(MOST_ROWS) {
+    for (finding, names) in rows.iter_mut().take(MOST_ROWS) {
+        names.sort_by_key(|name| (name.len(), *name));
         let place = if names.is_empty() { "all".to_owned() } else { hostlist::compress(names) };
         let port = finding.port.as_deref().unwrap_or("-");
         table.row([
@@ -195,8 +199,11 @@ fn summary(report: &Report, nodes: usize) -> String {
             .then(|| format!("and {} more, which --json lists", rows.len() - MOST_ROWS)),
     );
     let Report { verdict, transport, rounds, seconds, sound, .. } = report;
-    let rate =
-        report.usual_rate().map(|rate| format!(" at {rate} GB/s a port")).unwrap_or_default();
+    let rate = report
+        .usual_rate
+        .as_ref()
+        .map(|rate| format!(" at {rate} GB/s a port"))
+        .unwrap_or_default();
     lines.push(format!("{verdict}: {} of {nodes} nodes are sound; {rounds} rounds over {transport}{rate} in {seconds:.1} s", sound.len()));
     lines.extend(report.notes.iter().map(|note| format!("  note: {note}")));
     lines.join("\n")

@@ -45,8 +45,8 @@ pub(super) struct Given {
     pub per_task: Option<usize>,
     /// `--gres=none`.
     pub declines_gpus: bool,
-    /// Whether the user has said which CPUs the tasks get.
-    pub cpu_bind: bool,
+    /// What the user has said of the tasks' CPUs, without the words for verbosity.
+    cpu_bind: Vec<String>,
     /// `None` on an unknown release of Slurm.
     parsed: Option<Parsed>,
 }
@@ -71,7 +71,7 @@ impl Given {
             implied: None,
             per_task: None,
             declines_gpus: false,
-            cpu_bind: binds_cpus(scan, place),
+            cpu_bind: cpu_binding(scan, place),
             parsed: None,
         };
         let Some(parsed) = Parsed::find() else {
@@ -124,6 +124,12 @@ impl Given {
         Ok(given)
     }
 
+    /// Whether `--cpu-bind` decides the CPUs. Beside a key that moves them, `none` only keeps Slurm out.
+    pub(super) fn binds_cpus(&self, has_own_key: bool) -> bool {
+        let is_none = |word: &String| ["no", "none"].contains(&word.as_str());
+        !(self.cpu_bind.is_empty() || has_own_key && self.cpu_bind.iter().all(is_none))
+    }
+
     pub(super) fn parsed(&self) -> Option<&Parsed> {
         self.parsed.as_ref()
     }
@@ -140,9 +146,11 @@ impl Given {
         let may_have_shards = match parsed.get(c"gres") {
             Some(gres) => gres.contains("shard") || gres.contains("mps"),
             // The shell of `salloc` has no variable that tells what its job holds.
-            None => [c"gpus", c"gpus-per-node", c"gpus-per-socket", c"gpus-per-task"]
-                .iter()
-                .all(|it| parsed.get(it).is_none()),
+            None => {
+                let counts = [c"gpus", c"gpus-per-node", c"gpus-per-socket", c"gpus-per-task"];
+                counts.iter().all(|it| parsed.get(it).is_none())
+                    && !parsed.is_set(c"ntasks-per-gpu")
+            }
         };
         // Under `none`, 22.05 crashes tasks that hold shards or MPS. Later releases have `--tres-bind`,
         // which a reset would take the shards' own binding from.
@@ -161,7 +169,7 @@ impl Given {
 
 /// Slurm keeps only the list of a parsed `--cpu-bind`, so its text is read. The masks that Slurm has
 /// exported to an outer task are not the user's word, nor is a mere `verbose`.
-fn binds_cpus(scan: &Scan, place: usize) -> bool {
+fn cpu_binding(scan: &Scan, place: usize) -> Vec<String> {
     let typed =
         scan.cpu_binds.iter().rfind(|(component, _)| *component == place).map(|it| it.1.clone());
     let exported = own_variable("SLURM_CPU_BIND_TYPE")
@@ -171,7 +179,8 @@ fn binds_cpus(scan: &Scan, place: usize) -> bool {
     };
     let is_verbosity = |word: &str| ["", "v", "verbose", "q", "quiet"].contains(&word);
     let text = typed.or_else(|| own_variable("SLURM_CPU_BIND").filter(is_users));
-    text.is_some_and(|text| !text.to_ascii_lowercase().split(',').all(is_verbosity))
+    let text = text.unwrap_or_default().to_ascii_lowercase();
+    text.split(',').filter(|word| !is_verbosity(word)).map(str::to_owned).collect()
 }
 
 /// Where a release has both options, it folds the GPU one into the TRES one.

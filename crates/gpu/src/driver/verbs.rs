@@ -78,6 +78,11 @@ pub fn adapters() -> Result<Vec<String>, Error> {
     Ok(names)
 }
 
+/// A number that a variable gives.
+fn setting<T: std::str::FromStr>(variable: &str) -> Option<T> {
+    std::env::var(variable).ok()?.parse().ok()
+}
+
 /// What a call has made, or the error that it has left in `errno`.
 fn made<T>(object: *mut T) -> io::Result<*mut T> {
     if object.is_null() { Err(io::Error::last_os_error()) } else { Ok(object) }
@@ -107,6 +112,7 @@ pub struct Port {
     pub adapter: Arc<Adapter>,
     pub number: u8,
     pub is_up: bool,
+    pub has_link: bool,
     pub is_ethernet: bool,
     attributes: ibv_port_attr,
 }
@@ -144,7 +150,14 @@ impl Adapter {
             checked(unsafe { (self.api.ibv_query_port)(self.context, number, answer) })?;
             let is_up = attributes.state == IBV_PORT_ACTIVE;
             let is_ethernet = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
-            Ok(Port { adapter: self.clone(), number, is_up, is_ethernet, attributes })
+            Ok(Port {
+                adapter: self.clone(),
+                number,
+                is_up,
+                has_link: attributes.state > IBV_PORT_DOWN,
+                is_ethernet,
+                attributes,
+            })
         };
         let ports = asked.and_then(|()| (1..=device.phys_port_cnt).map(port).collect());
         ports.map_err(|error| Error::Failed(format!("{} does not answer: {error}", self.name)))
@@ -231,7 +244,7 @@ impl Port {
             let is_routed = !address.is_unicast_link_local();
             (entry.gid_type == IBV_GID_TYPE_ROCE_V2, address.to_ipv4_mapped().is_some(), is_routed)
         };
-        let named = GID_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
+        let named = GID_VARIABLES.iter().find_map(|name| setting(name));
         let found = match named {
             _ if !self.is_ethernet => entry(0),
             Some(index) => entry(index),

@@ -18,7 +18,9 @@ use peer::{Peer, Request};
 use topobind_node::sys::interfaces;
 use topobind_node::verdict::one_line;
 
-use super::messages::{ALL, Host, Medium, News, Order, Port, Pull, Sample, TEXT_LIMIT};
+use super::messages::{
+    ALL, Host, Link, Medium, News, Order, Port, Pull, Sample, TEXT_LIMIT, Transport,
+};
 
 /// A node that has lost its network hears no end of its input.
 const LONGEST_SILENCE: Duration = Duration::from_secs(300);
@@ -42,7 +44,7 @@ struct Agent {
 }
 
 /// Follows the orders on stdin until that closes. `program` is the command.
-pub fn serve(program: &Path, tries_rdma: bool) -> io::Result<()> {
+pub fn serve(program: &Path, transport: Option<Transport>) -> io::Result<()> {
     let node = env::var("SLURMD_NODENAME").map_err(io::Error::other)?;
     let own = facing_srun()?;
     let any = if own.is_ipv4() {
@@ -52,7 +54,10 @@ pub fn serve(program: &Path, tries_rdma: bool) -> io::Result<()> {
     };
     let listener = TcpListener::bind((any, 0))?;
     let mut host = describe(SocketAddr::new(own, listener.local_addr()?.port()));
-    let mut ports = if tries_rdma { rdma::open_all(&mut host) } else { Vec::new() };
+    let mut ports = match transport {
+        Some(Transport::Tcp) => Vec::new(),
+        _ => rdma::open_all(&mut host, transport.is_some()),
+    };
     ports.truncate(MOST_PORTS);
     ports.extend(interfaces_like(own).take(MOST_PORTS));
     let (ports, ways): (Vec<Port>, _) = ports.into_iter().unzip();
@@ -104,7 +109,9 @@ fn facing_srun() -> io::Result<IpAddr> {
 fn describe(address: SocketAddr) -> Host {
     let variable = |name| env::var(name).unwrap_or_default();
     // The node's own name comes last, and may have dots.
-    let levels = variable("SLURM_TOPOLOGY_ADDR_PATTERN").matches('.').count().min(8);
+    let pattern = variable("SLURM_TOPOLOGY_ADDR_PATTERN");
+    // A place on a ring or a torus, such as ring:position, is no switch.
+    let levels = if pattern.contains(':') { 0 } else { pattern.matches('.').count().min(8) };
     let path = variable("SLURM_TOPOLOGY_ADDR");
     let names = path.split('.').take(levels).filter(|name| !name.is_empty());
     let mut switches = Vec::from_iter(names.map(|name| one_line(name, 48)));
@@ -133,7 +140,10 @@ fn interfaces_like(own: IpAddr) -> impl Iterator<Item = (Port, Way)> {
         let is_hardware = ["device", "bonding"].iter().any(|file| files.join(file).exists());
         let speed = fs::read_to_string(files.join("speed")).ok().filter(|_| is_hardware);
         let mbits = speed.and_then(|text| text.trim().parse().ok());
-        (Port { name, medium: Medium::Ip(address), mbits, trouble: None }, Way::Tcp(address))
+        (
+            Port { name, medium: Medium::Ip(address), mbits, trouble: None, link: Link::Present },
+            Way::Tcp(address),
+        )
     })
 }
 

@@ -12,6 +12,8 @@ pub struct Candidate {
     /// Whether no finding names it at all.
     pub is_flawless: bool,
     pub has_slow_uplink: bool,
+    /// Whether that uplink loses transfers altogether.
+    pub is_cut_off: bool,
 }
 
 /// The places of `count` nodes, rising, and whether their traffic must cross a slow uplink.
@@ -42,9 +44,10 @@ pub fn choose(nodes: &[Candidate], count: usize) -> Option<(Vec<usize>, bool)> {
     };
     let apart =
         islands.into_values().filter(|island| island.len() >= count).map(best).min_by_key(cost);
+    let joined = Vec::from_iter((0..nodes.len()).filter(|at| !nodes[*at].is_cut_off));
     apart
         .map(|chosen| (chosen, false))
-        .or_else(|| (nodes.len() >= count).then(|| (best(Vec::from_iter(0..nodes.len())), true)))
+        .or_else(|| (joined.len() >= count).then(|| (best(joined), true)))
 }
 
 /// The nodes below each switch of a level, the largest group first.

@@ -37,7 +37,7 @@ pub struct Host {
     pub address: SocketAddr,
     /// Why it has no port for RDMA.
     pub no_rdma: Option<String>,
-    /// Why it cannot use those that it has.
+    /// Why it can use none of those that it has.
     pub memlock: Option<String>,
     #[serde(skip)]
     pub ports: Vec<Port>,
@@ -51,6 +51,18 @@ pub struct Port {
     pub mbits: Option<u32>,
     /// Why it cannot be used, such as `is down`.
     pub trouble: Option<String>,
+    pub link: Link,
+}
+
+/// What shows that a port is meant to be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Link {
+    /// Nothing does: it may have no cable by design.
+    Never,
+    /// Its counter says that it has had a link.
+    Lost,
+    /// It has one, if perhaps no subnet manager.
+    Present,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

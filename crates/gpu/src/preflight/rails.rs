@@ -1,11 +1,11 @@
 //! Which ports are tested against each other: those of one name, on nodes of one model.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use topobind_node::verdict::Verdict;
 
-use super::messages::{Host, Medium, Port, Transport};
+use super::messages::{Host, Link, Medium, Port, Transport};
 use super::report::{Finding, Kind};
 use crate::sweep::median;
 
@@ -29,7 +29,11 @@ fn is_rdma(port: &Port) -> bool {
 
 /// RDMA if most nodes have it, or else TCP and the cause.
 pub(super) fn transport(hosts: &[Host], named: &[String]) -> (Transport, Option<String>) {
-    let works = |port: &Port| is_rdma(port) && port.trouble.is_none();
+    // A fabric that has failed must not pass for one that is not there.
+    let works = |port: &Port| {
+        is_rdma(port) && port.trouble.is_none()
+            || port.medium == Medium::Infiniband && port.link != Link::Never
+    };
     let has_rdma = |host: &&Host| host.memlock.is_some() || host.ports.iter().any(works);
     let names_interface = |port: &Port| !is_rdma(port) && named.contains(&port.name);
     if hosts.iter().flat_map(|host| &host.ports).any(names_interface) {
@@ -159,51 +163,88 @@ impl<'a> Group<'a> {
             members: Vec::new(),
         };
         let mut rails = Vec::from_iter(chosen.iter().map(rail));
+        let mut unused = Vec::new();
         for (at, host) in self.nodes.iter().map(|at| (*at, &self.hosts[*at])) {
-            let mut others = BTreeMap::from_iter(host.ports.iter().enumerate());
-            others.retain(|_, port| {
-                is_rdma(port)
-                    && port.trouble.is_none()
-                    && chosen.iter().all(|it| it.example.name != port.name)
-            });
-            for (rail, usual) in rails.iter_mut().zip(chosen) {
-                // A node may call its adapters by other names.
-                let is_like = |port: &Port| {
-                    (port.medium, port.mbits) == (usual.example.medium, usual.mbits)
-                        && (self.is_wanted)(port)
-                };
-                let own =
-                    host.ports.iter().enumerate().find(|(_, port)| port.name == rail.name).or_else(
-                        || {
-                            let place = *others.iter().find(|(_, port)| is_like(port))?.0;
-                            others.remove_entry(&place)
-                        },
-                    );
-                let trouble = match own {
+            let mut free = BTreeMap::from_iter(
+                host.ports.iter().enumerate().filter(|(_, port)| (self.is_wanted)(port)),
+            );
+            for ((rail, usual), own) in
+                rails.iter_mut().zip(chosen).zip(take_ports(&mut free, chosen))
+            {
+                let (trouble, link) = match own.map(|port| (port, &host.ports[port])) {
                     Some((port, Port { trouble: None, .. })) => {
                         rail.members.push(End { host: at, port });
                         continue;
                     }
-                    Some((_, Port { trouble: Some(trouble), .. })) => trouble.clone(),
+                    Some((_, Port { trouble: Some(trouble), link, .. })) => {
+                        (trouble.clone(), *link)
+                    }
                     None if host.model != *model => continue,
-                    None => host
-                        .no_rdma
-                        .as_ref()
-                        .filter(|_| is_rdma(usual.example))
-                        .map_or("is missing or down".to_owned(), |cause| {
-                            format!("is missing: {cause}")
-                        }),
+                    None => {
+                        let cause = host.no_rdma.as_ref().filter(|_| is_rdma(usual.example));
+                        (
+                            cause.map_or("is missing or down".to_owned(), |it| {
+                                format!("is missing: {it}")
+                            }),
+                            Link::Never,
+                        )
+                    }
                 };
                 // Where only half have it, it may be theirs that is one too many.
-                let verdict =
-                    if 2 * usual.nodes > self.nodes.len() { Verdict::Fail } else { Verdict::Warn };
-                findings.push(
-                    Finding::new(Kind::Down, verdict, trouble)
-                        .on(&host.name)
-                        .at(&rail.name, [true; 2]),
-                );
+                let is_due = 2 * usual.nodes > self.nodes.len() || link != Link::Never;
+                findings.push(down(
+                    host,
+                    &rail.name,
+                    trouble,
+                    if is_due { Verdict::Fail } else { Verdict::Warn },
+                ));
             }
+            unused.extend(free.into_values().filter(|port| is_rdma(port)).map(|port| (host, port)));
         }
+        findings.extend(down_on_most(&unused, chosen));
         rails
     }
+}
+
+fn down(host: &Host, port: &str, trouble: String, verdict: Verdict) -> Finding {
+    Finding::new(Kind::Down, verdict, trouble).on(&host.name).at(port, [true; 2])
+}
+
+/// Takes a node's port for each rail. Its adapters may be numbered otherwise, so a port of the right
+/// kind goes before one that only has the right name.
+fn take_ports(free: &mut BTreeMap<usize, &Port>, chosen: &[Usual<'_>]) -> Vec<Option<usize>> {
+    let mut taken = vec![None; chosen.len()];
+    for (needs_name, needs_kind) in [(true, true), (false, true), (true, false)] {
+        for (own, usual) in taken.iter_mut().zip(chosen).filter(|(own, _)| own.is_none()) {
+            let fits = |port: &Port| {
+                let is_like = (port.medium, port.mbits) == (usual.example.medium, usual.mbits)
+                    && port.trouble.is_none();
+                (!needs_name || port.name == usual.example.name)
+                    && (!needs_kind || is_like && is_rdma(port))
+            };
+            *own = free.iter().find(|(_, port)| fits(port)).map(|(at, _)| *at);
+            own.iter().for_each(|at| _ = free.remove(at));
+        }
+    }
+    taken
+}
+
+/// The findings for ports that make no rail, because they do not work on most nodes or on any.
+fn down_on_most(unused: &[(&Host, &Port)], chosen: &[Usual<'_>]) -> Vec<Finding> {
+    let least = chosen.iter().map(|usual| usual.mbits).min().flatten();
+    let (mut once, mut twice) = (BTreeSet::new(), BTreeSet::new());
+    for (_, port) in unused.iter().filter(|(_, port)| port.trouble.is_none() && port.mbits >= least)
+    {
+        twice.extend(once.replace(&port.name));
+    }
+    let finding = |(host, port): &(&Host, &Port)| {
+        let verdict = match (port.link, twice.contains(&port.name) || chosen.is_empty()) {
+            (Link::Lost | Link::Present, true) => Verdict::Fail,
+            (Link::Present, false) => Verdict::Warn,
+            (Link::Never, true) if !chosen.is_empty() => Verdict::Warn,
+            _ => return None,
+        };
+        Some(down(host, &port.name, port.trouble.clone()?, verdict))
+    };
+    unused.iter().filter_map(finding).collect()
 }

@@ -13,7 +13,6 @@ use super::messages::{Host, Sample, Transport};
 use super::rails::End;
 use super::survey::Survey;
 use crate::check::report::rounded;
-use crate::sweep::median;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -28,6 +27,9 @@ pub struct Report {
     pub findings: Vec<Finding>,
     pub notes: Vec<String>,
     pub transfers: Vec<Transfer>,
+    /// What a port usually carries, in GB/s.
+    #[serde(skip)]
+    pub usual_rate: Option<String>,
     #[serde(skip)]
     pub sound: Vec<Candidate>,
 }
@@ -64,11 +66,14 @@ pub struct Finding {
     pub direction: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub switch: Option<String>,
-    /// The sender and the receiver, where either may be at fault.
+    /// The sender and the receiver, where either may be at fault, or all nodes of a rail.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub switches: Vec<String>,
+    /// Whether transfers through its switches fail, and are not just slow.
+    #[serde(skip)]
+    pub cuts_off: bool,
     /// The text without its place.
     #[serde(skip)]
     pub cause: String,
@@ -77,7 +82,19 @@ pub struct Finding {
 impl Finding {
     pub(super) fn new(kind: Kind, verdict: Verdict, cause: String) -> Self {
         let (text, node, port, direction, switch, nodes, switches) = Default::default();
-        Self { kind, verdict, text, node, port, direction, switch, nodes, switches, cause }
+        Self {
+            kind,
+            verdict,
+            text,
+            node,
+            port,
+            direction,
+            switch,
+            nodes,
+            switches,
+            cuts_off: false,
+            cause,
+        }
     }
 
     pub(super) fn on(self, node: &str) -> Self {
@@ -124,7 +141,7 @@ impl Report {
     const VERSION: u32 = 1;
 
     pub fn new(hosts: &[Host], survey: Survey, time: Duration) -> Self {
-        let Survey { transport, rounds, mut findings, notes, transfers, reached } = survey;
+        let Survey { transport, rounds, usual, mut findings, notes, transfers, reached } = survey;
         findings.sort_by_key(|finding| (std::cmp::Reverse(finding.verdict), finding.kind));
         for finding in &mut findings {
             let place = Vec::from_iter(
@@ -138,16 +155,19 @@ impl Report {
             BTreeSet::from_iter(grave.flat_map(|finding| finding.node.iter().chain(&finding.nodes)))
         };
         let (bad, doubtful) = (named(Verdict::Fail), named(Verdict::Warn));
-        let cut_off = BTreeSet::from_iter(
-            findings.iter().flat_map(|it| it.switch.iter().chain(&it.switches)),
-        );
+        let leaves = |only_dead: bool| {
+            let own = findings.iter().filter(|it| it.cuts_off || !only_dead);
+            BTreeSet::from_iter(own.flat_map(|it| it.switch.iter().chain(&it.switches)))
+        };
+        let (slow, dead) = (leaves(false), leaves(true));
         let sound =
             hosts.iter().filter(|host| reached.contains(&host.name) && !bad.contains(&host.name));
         let sound = Vec::from_iter(sound.map(|host| Candidate {
             name: host.name.clone(),
             switches: host.switches.clone(),
             is_flawless: !doubtful.contains(&host.name),
-            has_slow_uplink: host.switches.first().is_some_and(|leaf| cut_off.contains(leaf)),
+            has_slow_uplink: host.switches.first().is_some_and(|leaf| slow.contains(leaf)),
+            is_cut_off: host.switches.first().is_some_and(|leaf| dead.contains(leaf)),
         }));
         let good = hostlist::compress(&Vec::from_iter(sound.iter().map(|node| node.name.as_str())));
         let verdict = findings.iter().map(|finding| finding.verdict).max().unwrap_or(Verdict::Pass);
@@ -162,13 +182,8 @@ impl Report {
             findings,
             notes,
             transfers,
+            usual_rate: usual.map(rate),
             sound,
         }
-    }
-
-    /// The median rate of the first round in GB/s, as text.
-    pub fn usual_rate(&self) -> Option<String> {
-        let first = self.transfers.iter().take_while(|transfer| transfer.round == 0);
-        median(first.filter_map(|transfer| transfer.gbps).collect()).map(rate)
     }
 }

@@ -58,6 +58,8 @@ pub(super) enum Blame {
     /// Either the first sends badly, or the second receives badly.
     EitherPort([usize; 2], Shortfall),
     EitherUplink([usize; 2], Shortfall),
+    /// It is alone on its leaf and slow both ways, and no other shows that all uplinks are so thin.
+    PortOrThinUplinks(usize, Shortfall),
     /// It has had no partner that worked.
     Untested(usize),
     /// No transfer brought anything. This is how one of them ended.
@@ -76,6 +78,10 @@ pub(super) struct Search {
     /// What a port usually does, and the most that was seen to cross between leaves.
     usual: f64,
     across: f64,
+    /// The last round that showed the usual rate to be far too low.
+    raised: usize,
+    /// How many pairs have crossed.
+    crossings: usize,
     /// The pairs of this round, and the ranges of them that load two uplinks.
     pairs: Vec<[usize; 2]>,
     loads: Vec<std::ops::Range<usize>>,
@@ -91,7 +97,9 @@ impl Search {
             parents[place.leaf] = place.parent;
         }
         let uplinks = Uplinks::new(parents);
+        let lone = leaves.iter().filter(|ports| ports.len() == 1).count();
         let surveys = match places.len() {
+            3..=FEW_PORTS if lone > 2 && uplinks.can_be_loaded() => 2,
             _ if uplinks.can_be_loaded() => 1,
             3..=FEW_PORTS => 3,
             _ => 2,
@@ -106,6 +114,8 @@ impl Search {
             surveys,
             usual: 0.0,
             across: 0.0,
+            raised: 0,
+            crossings: 0,
             pairs,
             loads,
         }
@@ -118,6 +128,12 @@ impl Search {
     /// What the leaves usually send to each other, if that is less than one port does.
     pub(super) fn thin_uplinks(&self) -> Option<f64> {
         Some(self.across).filter(|across| *across > 0.0 && *across < SLOW * self.usual)
+    }
+
+    /// The leaves whose uplinks no round has loaded, if there are several leaves.
+    pub(super) fn unloaded_leaves(&self) -> impl Iterator<Item = usize> {
+        (0..self.leaves.len())
+            .filter(|leaf| self.leaves.len() > 1 && !self.uplinks.is_tested(*leaf))
     }
 
     /// Takes out the ports whose nodes no longer answer.
@@ -138,9 +154,11 @@ impl Search {
         self.tally.of(port, way).iter().filter(move |seen| self.is_clear(seen.other, 1 - way))
     }
 
-    /// Whether it has done all that the uplinks allow, if not what a port can.
+    /// Whether it has done all that the uplinks allow, if not what a port can. Until several pairs have
+    /// shown how much that is, only a transfer with a cleared partner counts.
     fn is_excused(&self, port: usize, way: usize) -> bool {
-        self.own_faults(port, way)
+        (self.tally.of(port, way).iter())
+            .filter(|seen| self.crossings >= STRIKES || self.is_clear(seen.other, 1 - way))
             .any(|seen| seen.is_across && seen.gbps() > 0.0 && seen.gbps() >= SLOW * self.across)
     }
 
@@ -163,7 +181,7 @@ impl Search {
             !self.is_clear(port, way) && !self.is_excused(port, way) && !self.is_blamed(port, way)
         };
         // Where there is no good partner, more tries only tell a fault from chance.
-        let has_hope = self.tally.tries(port) < self.strikes()
+        let has_hope = self.tally.tries(port) < self.strikes() + self.raised
             || [SEND, RECEIVE]
                 .iter()
                 .any(|way| is_open(*way) && self.own_faults(port, *way).next().is_some());
@@ -185,8 +203,13 @@ impl Search {
             let free = |(ports, crossed): (&Vec<usize>, bool)| {
                 Vec::from_iter(ports.iter().copied().filter(|it| !crossed && is_free(it)))
             };
-            let free = Vec::from_iter(self.leaves.iter().zip(crossed).map(free));
-            for [a, b] in self.uplinks.pair(self.round, |leaf| !free[leaf].is_empty()) {
+            let mut free = Vec::from_iter(self.leaves.iter().zip(crossed).map(free));
+            let is_small = self.places.len() <= 2 * FEW_PORTS;
+            for [a, b] in self.uplinks.pair(self.round, is_small, |leaf| !free[leaf].is_empty()) {
+                // So that other ports meet each time.
+                let longer = if free[a].len() > free[b].len() { a } else { b };
+                let turn = self.round % free[longer].len();
+                free[longer].rotate_left(turn);
                 let first = self.pairs.len();
                 self.pairs.extend(free[a].iter().zip(&free[b]).map(|(x, y)| [*x, *y]));
                 self.loads.push(first..self.pairs.len());
@@ -258,6 +281,7 @@ impl Search {
     pub(super) fn record(&mut self, samples: &[Option<[Sample; 2]>]) {
         for (&[a, b], samples) in self.pairs.iter().zip(samples) {
             let is_across = self.places[a].leaf != self.places[b].leaf;
+            self.crossings += usize::from(is_across && samples.is_some());
             for ((from, other), sample) in
                 [(a, b), (b, a)].into_iter().zip(samples.iter().flatten().cloned())
             {
@@ -267,11 +291,12 @@ impl Search {
             }
         }
         // Later rounds have fewer transfers, and may be faster for that.
-        if self.round <= self.surveys.max(2) {
+        if self.round <= self.surveys.max(2) && self.raised == 0 {
             self.usual = self.tally.usual(|seen| {
                 seen.iter().map(Seen::gbps).filter(|gbps| *gbps > 0.0).reduce(f64::max)
             });
         }
+        self.raise_usual(samples);
         for load in &self.loads {
             let leaves = self.pairs[load.start].map(|port| self.places[port].leaf);
             self.uplinks.record(leaves, Vec::from_iter(samples[load.clone()].iter().flatten()));
@@ -279,10 +304,26 @@ impl Search {
         self.across = self.across.max(self.uplinks.settle(self.usual));
     }
 
+    /// Where most pairs have had a bad port, one that is far faster shows it. A fault makes nothing fast,
+    /// but a round with few transfers may, if they share the CPUs.
+    fn raise_usual(&mut self, samples: &[Option<[Sample; 2]>]) {
+        let best = samples.iter().flatten().flatten().filter_map(Sample::gbps).fold(0.0, f64::max);
+        let is_like_the_first = 4 * self.pairs.len() + 4 >= self.places.len();
+        if is_like_the_first && best > 2.5 * self.usual {
+            (self.usual, self.raised) = (best, self.round);
+            self.uplinks.forget();
+            self.loads.clear();
+        }
+    }
+
     fn shortfall(&self, port: usize, way: usize) -> Shortfall {
         let gbps = self.tally.best(port, way).unwrap_or(0.0);
         let last = self.tally.of(port, way).last().filter(|_| gbps == 0.0);
         Shortfall { gbps, usual: self.usual, trouble: last.map(|seen| seen.sample.clone()) }
+    }
+
+    fn alone_has_crossed(&self, port: usize) -> bool {
+        self.tally.of(port, SEND).iter().filter(|seen| seen.is_across).count() == self.crossings
     }
 
     pub(super) fn blames(&self) -> Vec<Blame> {
@@ -327,7 +368,14 @@ impl Search {
                     None => is_tested &= is_clear || is_excused,
                 }
             }
-            blames.extend((!is_tested).then_some(Blame::Untested(port)));
+            if !is_tested {
+                blames.push(Blame::Untested(port));
+            } else if self.is_excused(port, SEND)
+                && !self.is_good(port)
+                && self.alone_has_crossed(port)
+            {
+                blames.push(Blame::PortOrThinUplinks(port, self.shortfall(port, SEND)));
+            }
         }
         blames
     }

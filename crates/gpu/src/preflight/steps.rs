@@ -15,7 +15,7 @@ use topobind_node::slurm::job::Job;
 use topobind_node::slurm::scontrol::{ControllerError, Scontrol};
 use topobind_node::verdict::{Verdict, one_line};
 
-use super::messages::{ALL, Host, News, Order, Pull, STEP_NODES, Sample, TEXT_LIMIT, Transport};
+use super::messages::{ALL, Host, News, Order, Pull, STEP_NODES, Sample, TEXT_LIMIT};
 use super::survey::Agents;
 use super::{Error, Settings};
 
@@ -176,17 +176,19 @@ impl<'a> Steps<'a> {
             "--whole",
         ]);
         // The job's own request, which a step inherits, may be for each task or for all nodes together.
-        // Slurm 22.05 refuses --gpus-per-node for a node that has more than its even share.
-        srun.args(
-            self.gpus[nodes[0]]
-                .filter(|count| *count > 0)
-                .map(|count| format!("--gpus={}", count * nodes.len())),
-        );
+        // Slurm 22.05 refuses --gpus-per-node beyond an even share, and may wait for ever for --gpus.
+        let held = self.gpus.iter().flatten();
+        let even = held.clone().sum::<usize>() / held.count();
+        let request = |count: usize| match count <= even {
+            true => format!("--gpus-per-node={count}"),
+            false => format!("--gpus={}", count * nodes.len()),
+        };
+        srun.args(self.gpus[nodes[0]].filter(|count| *count > 0).map(request));
         // Whatever the site's KillOnBadExit and WaitTime, the others outlive a task that ends.
         srun.args(["--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--input=all", "--quiet"]);
         srun.args(["--cpu-bind=none", "--mpi=none", "--job-name=topobind-preflight"]);
         srun.arg(&self.settings.program).args(["preflight", "--agent"]);
-        srun.args((self.settings.transport == Some(Transport::Tcp)).then_some("--transport=tcp"));
+        srun.args(self.settings.transport.map(|transport| format!("--transport={transport}")));
         // Ctrl-C is ours to follow, and srun would wait for a second one.
         srun.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         srun

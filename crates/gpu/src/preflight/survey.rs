@@ -8,6 +8,7 @@ use super::rails::{self, End, Rail};
 use super::report::{Finding, Transfer};
 use super::search::{Place, Search};
 use super::{Error, findings};
+use crate::sweep::median;
 
 /// What moves the data.
 pub trait Agents {
@@ -24,6 +25,8 @@ pub struct Survey {
     pub findings: Vec<Finding>,
     pub notes: Vec<String>,
     pub transfers: Vec<Transfer>,
+    /// What a port usually carries, in GB/s.
+    pub usual: Option<f64>,
     /// The nodes that took part in a transfer which brought the right data.
     pub reached: BTreeSet<String>,
 }
@@ -84,7 +87,8 @@ pub fn run(
         transport.map_or_else(|| rails::transport(hosts, named), |given| (given, None));
     let notes = Vec::from_iter(why_tcp.map(|cause| format!("this is over TCP, since {cause}")));
     let (findings, transfers, reached) = Default::default();
-    let mut survey = Survey { transport, rounds: 0, findings, notes, transfers, reached };
+    let mut survey =
+        Survey { transport, rounds: 0, usual: None, findings, notes, transfers, reached };
     let rails = rails::find(hosts, transport, named, &mut survey.findings);
     let mut rails = Vec::from_iter(rails.into_iter().map(|rail| Searched::new(hosts, rail)));
     let (listeners, mut is_gone) = (listeners(hosts), vec![false; hosts.len()]);
@@ -148,6 +152,8 @@ pub fn run(
     }
     survey.reached =
         hosts.iter().zip(is_reached).filter(|it| it.1).map(|it| it.0.name.clone()).collect();
+    survey.usual =
+        median(rails.iter().map(|it| it.search.usual()).filter(|gbps| *gbps > 0.0).collect());
     findings::add(hosts, &rails, &mut survey);
     Ok(survey)
 }

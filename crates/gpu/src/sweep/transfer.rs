@@ -159,6 +159,9 @@ impl ExecutorKind {
     pub const ALL: [Self; 5] =
         [Self::Cpu, Self::Dma, Self::Kernel, Self::Adapter, Self::NearAdapter];
 
+    /// Those that need no adapter.
+    pub const LOCAL: [Self; 3] = [Self::Cpu, Self::Dma, Self::Kernel];
+
     pub fn is_adapter(self) -> bool {
         matches!(self, Self::Adapter | Self::NearAdapter)
     }

@@ -16,20 +16,32 @@ use crate::launcher::{self, Place};
 
 /// Twice Slurm's usual `MessageTimeout`.
 const DEADLINE: Duration = Duration::from_secs(20);
+/// So few ranks can all ask the controller, whether or not they need to.
+const FEW_NODES: usize = 16;
 const FIRST_TO_FOLLOW_SWITCHES: Release = Release { year: 26, month: 5 };
 
 pub fn node(place: &Place) -> Option<String> {
-    if launcher::slurm_ranks().contains(&0) {
-        return Some(launcher::node_name());
-    }
     let nodes = hostlist::expand(&own_variable("SLURM_STEP_NODELIST")?).ok()?;
     let first = nodes.first()?.clone();
     let is_arbitrary =
         own_variable("SLURM_DISTRIBUTION").is_some_and(|it| it.starts_with("arbitrary"));
-    if !is_arbitrary && !is_het() && !follows_switches() {
-        return Some(first);
+    let is_plain = !is_arbitrary && !is_het() && !follows_switches();
+    if launcher::slurm_ranks().contains(&0) {
+        let own = launcher::node_name();
+        if is_plain && nodes.len() > FEW_NODES && own != first {
+            super::warn_once(
+                place,
+                &format!("the other nodes take rank 0 to run on {first}; set MASTER_ADDR"),
+            );
+        }
+        return Some(own);
     }
-    Some(ask(&nodes).unwrap_or_else(|cause| {
+    if is_plain {
+        // No variable marks a het step within an ordinary job. Any other has no component 0.
+        let of_het = || ask(&nodes, true).ok();
+        return Some((nodes.len() <= FEW_NODES).then(of_het).flatten().unwrap_or(first));
+    }
+    Some(ask(&nodes, is_het()).unwrap_or_else(|cause| {
         let text = format!("rank 0 is taken to run on {first}; if not, set MASTER_ADDR: {cause}");
         super::warn_once(place, &text);
         first
@@ -37,7 +49,7 @@ pub fn node(place: &Place) -> Option<String> {
 }
 
 /// Whether the step may have several components.
-pub fn is_het() -> bool {
+fn is_het() -> bool {
     own_variable("SLURM_HET_SIZE").is_some() || of_group("SLURM_JOB_ID", 0).is_some()
 }
 
@@ -54,8 +66,8 @@ fn follows_switches() -> bool {
     (has_yaml || has_switches) && release() >= Some(FIRST_TO_FOLLOW_SWITCHES)
 }
 
-fn ask(nodes: &[String]) -> Result<String, String> {
-    let step = first_component(nodes).ok_or("the step has no number")?;
+fn ask(nodes: &[String], is_het: bool) -> Result<String, String> {
+    let step = first_component(nodes, is_het).ok_or("the step has no number")?;
     // Each node has a line such as `Node 1 (n3), 2 task(s): 0 2`.
     let with_rank_zero = |line: &str| {
         let (node, tasks) = line.trim_start().strip_prefix("Node ")?.split_once("), ")?;
@@ -68,14 +80,14 @@ fn ask(nodes: &[String]) -> Result<String, String> {
 }
 
 /// Slurm's name for the step, or for its first component. In a het job each is a job of its own.
-fn first_component(nodes: &[String]) -> Option<String> {
+fn first_component(nodes: &[String], is_het: bool) -> Option<String> {
     let (job, step) = (own_variable("SLURM_JOB_ID")?, own_variable("SLURM_STEP_ID")?);
     let jobs = (0..).map_while(|group| {
         Some((of_group("SLURM_JOB_ID", group)?, of_group("SLURM_JOB_NODELIST", group)?))
     });
     let jobs: Vec<(String, String)> = jobs.collect();
     if jobs.iter().all(|(id, _)| *id == job) {
-        return Some(format!("{job}.{step}{}", if is_het() { "+0" } else { "" }));
+        return Some(format!("{job}.{step}{}", if is_het { "+0" } else { "" }));
     }
     let is_in_step = |list: &str| {
         hostlist::expand(list).is_ok_and(|own| own.iter().any(|it| nodes.contains(it)))

@@ -1,5 +1,7 @@
 //! Network ports that are down or slow, and adapters whose PCIe link holds them back.
 
+use topobind_node::topology::GpuIndex;
+
 use super::Judge;
 use super::criteria::SLOW;
 use crate::check::evidence::{LoopEnd, median};
@@ -81,9 +83,14 @@ impl Judge<'_> {
             let name = &looped.name;
             match &looped.end {
                 LoopEnd::Rate(gbps) => {
-                    if let Some(like) =
-                        looped.of_like(&self.evidence.loopback).filter(|like| *gbps < SLOW * like)
-                    {
+                    let like = looped.of_like(&self.evidence.loopback);
+                    self.result.notes.extend(
+                        like.is_none()
+                            .then(|| format!("speed not judged, with no like adapter: {name}")),
+                    );
+                    let is_gpus_fault =
+                        looped.gpu.is_some_and(|gpu| self.has_slower_host_link(gpu));
+                    if let Some(like) = like.filter(|like| *gbps < SLOW * like && !is_gpus_fault) {
                         let what = format!(
                             "has a slow adapter: {name} loops back at {} GB/s, like ones at {}",
                             rate(*gbps),
@@ -117,6 +124,17 @@ impl Judge<'_> {
             }
             None => {}
         }
+    }
+
+    /// Whether by a fault or by design.
+    fn has_slower_host_link(&self, gpu: GpuIndex) -> bool {
+        let best = |is_wanted: &dyn Fn(GpuIndex) -> bool| {
+            let trials = self.evidence.trials.iter();
+            let own = trials
+                .filter(|it| matches!(it.route.link(), Subject::HostLink(gpu) if is_wanted(gpu)));
+            own.filter_map(|trial| trial.best()).fold(0.0, f64::max)
+        };
+        best(&|other| other == gpu) < SLOW * best(&|_| true)
     }
 
     fn find_down(&mut self, subject: Subject, what: &str, is_early: bool) {

@@ -1,5 +1,7 @@
 //! A check of one node, from the choice of its GPUs to the report.
 
+mod report;
+
 use std::collections::BTreeSet;
 use std::io;
 use std::time::Instant;
@@ -9,14 +11,14 @@ use topobind_node::state;
 use topobind_node::topology::identity::Identity;
 use topobind_node::topology::visibility::{Visibility, package};
 use topobind_node::topology::{GpuIndex, Topology};
-use topobind_node::verdict::{Verdict, one_line};
+use topobind_node::verdict::Verdict;
 use topobind_node::weak_links::WeakLinks;
 
 use super::loopback::Plan;
 use super::scope::{Scope, Site, Trigger};
 use super::transfers::Transfers;
 use super::{BaselineUse, Check, Monitor};
-use crate::check::evidence::{Evidence, StandingError, Trial};
+use crate::check::evidence::{Evidence, StandingError};
 use crate::check::judge::criteria::{Basis, Criteria};
 use crate::check::judge::{self, Judgement};
 use crate::check::process::Process;
@@ -27,11 +29,9 @@ use crate::check::records::health::Health;
 use crate::check::records::results::{Look, Results};
 use crate::check::records::unfinished::{PendingTransfers, StuckWorker, between_packages};
 use crate::check::records::weak_links;
-use crate::check::report::{
-    Finding, GpuEntry, Kind, LoopbackEntry, Origin, PortEntry, Report, TransferEntry, rounded,
-};
+use crate::check::report::{Finding, Kind, Origin};
 use crate::check::subject::Subject;
-use crate::sweep::{self, BackendKind, ExecutorKind, links};
+use crate::sweep::{BackendKind, links};
 
 /// Why a healthy run did not become the baseline.
 #[derive(Debug, thiserror::Error)]
@@ -363,39 +363,6 @@ impl<'a> CheckRun<'a> {
             && self.judgement.findings.iter().all(is_past)
     }
 
-    pub fn report(&self) -> Report {
-        let topology = self.criteria.topology;
-        let short = |text: &Option<String>| text.as_ref().map(|text| one_line(text, 80));
-        let gpus = self.scope.gpus.iter().map(|gpu| topology.gpu(*gpu)).map(|gpu| GpuEntry {
-            index: gpu.index,
-            pci: gpu.pci,
-            uuid: short(&gpu.uuid),
-            model: short(&gpu.model),
-            pcie: self.evidence.pcie.get(&gpu.index).map(ToString::to_string),
-            nvlinks: self.evidence.before.gpus.get(&gpu.index).and_then(|reading| reading.nvlinks),
-        });
-        let trials = self.evidence.trials.iter().zip(&self.judgement.expected);
-        Report {
-            backend: Some(self.backend.name().to_owned()),
-            node_gpus: topology.gpus().len(),
-            gpus: gpus.collect(),
-            ports: (self.evidence.before.ports.iter().filter(|port| port.up))
-                .map(|port| PortEntry { name: one_line(&port.name, 80), mbits: port.mbits })
-                .collect(),
-            transfers: trials
-                .map(|(trial, expected)| entry(topology, trial, expected.map(|x| x.gbps)))
-                .collect(),
-            loopback: (self.evidence.loopback.iter())
-                .map(|it| LoopbackEntry {
-                    name: one_line(&it.name, 80),
-                    gpu: it.gpu,
-                    gbps: it.gbps().map(rounded),
-                })
-                .collect(),
-            ..self.check.report(&self.judgement, &self.evidence)
-        }
-    }
-
     /// Stores the weak links for placement, and the work that goes first next time.
     pub fn remember(&self) {
         let Self { check, criteria, evidence, judgement, .. } = self;
@@ -495,23 +462,4 @@ fn baseline(check: &Check, topology: &Topology, discovered: bool) -> ApplicableB
 
 fn patience(check: &Check) -> Instant {
     check.end().min(Instant::now() + controller::PATIENCE)
-}
-
-fn entry(topology: &Topology, trial: &Trial, expected: Option<f64>) -> TransferEntry {
-    let mut transfer = trial.transfer.clone();
-    if trial.executor == ExecutorKind::Dma.letter() {
-        transfer.executor.kind = ExecutorKind::Dma;
-    }
-    TransferEntry {
-        src: transfer.source_text(),
-        exe: transfer.executor.to_string(),
-        dst: transfer.destination_text(),
-        round: trial.round,
-        gbps: if trial.trouble.is_none() { trial.best().map(rounded) } else { None },
-        expected: expected.map(rounded),
-        runs: trial.together.len() + trial.alone.len() + usize::from(trial.trouble.is_some()),
-        over_pcie: trial.route.is_over_pcie(topology),
-        link: trial.route.link(),
-        replay: sweep::config::line(&[transfer]),
-    }
 }

@@ -1,7 +1,7 @@
 //! Each adapter writes to itself, between the host and its GPU. That tests no cable.
 
 use std::fs;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use topobind_node::topology::{AdapterKind, GpuIndex, Topology};
@@ -13,6 +13,7 @@ use crate::sweep::{Device, Error, Options, Outcome, Runner, Transfer};
 
 /// All of it takes no longer than this.
 pub(super) const BUDGET: Duration = Duration::from_millis(1800);
+const STALL: Duration = Duration::from_millis(400);
 /// At 400 Gb/s so much takes a third of a millisecond.
 const MOST_BYTES: u64 = 16 << 20;
 
@@ -68,15 +69,32 @@ impl Plan {
     ) -> Result<Vec<Looped>, String> {
         let names = runner.adapters().map_err(|error| error.to_string())?;
         let mut tester = Tester { runner, topology, names, bytes: self.bytes };
-        let looped = self
-            .adapters
-            .iter()
-            .map(|(name, gpu)| tester.test(name, gpu.filter(|gpu| ready.contains(gpu))));
-        let mut looped: Vec<Looped> = looped.collect();
+        // What has been seen must get out, whatever the next adapter does.
+        let until = Instant::now() + BUDGET - STALL - STALL / 2;
+        let is_over = |looped: &[Looped]| {
+            Instant::now() > until || looped.iter().any(|it| matches!(it.end, LoopEnd::Corrupt(_)))
+        };
+        let mut looped = Vec::new();
+        for (name, gpu) in &self.adapters {
+            looped.push(if is_over(&looped) {
+                let end = LoopEnd::NotRun("the test ended before its turn".to_owned());
+                Looped {
+                    name: name.clone(),
+                    gpu: None,
+                    without_gpu: None,
+                    class: String::new(),
+                    end,
+                }
+            } else {
+                tester.test(name, gpu.filter(|gpu| ready.contains(gpu)))
+            });
+        }
         for at in 0..looped.len() {
             for _ in 0..TRIES {
                 let is_slow = |(own, like): (f64, f64)| own < SLOW * like;
-                if !looped[at].gbps().zip(looped[at].of_like(&looped)).is_some_and(is_slow) {
+                if is_over(&looped)
+                    || !looped[at].gbps().zip(looped[at].of_like(&looped)).is_some_and(is_slow)
+                {
                     break;
                 }
                 let again = tester.test(&looped[at].name, looped[at].gpu);
@@ -132,8 +150,7 @@ impl Tester<'_> {
     }
 
     fn both_ways(&mut self, adapter: Device, host: Device, far: Device) -> LoopEnd {
-        let options =
-            Options { warmups: 0, iterations: 2, stall: BUDGET / 2, ..Options::default() };
+        let options = Options { warmups: 0, iterations: 2, stall: STALL, ..Options::default() };
         let mut slowest = f64::INFINITY;
         for (from, to) in
             [(host, far), (far, host)].into_iter().take(if host == far { 1 } else { 2 })

@@ -57,9 +57,11 @@ impl Transfers<'_, '_> {
         // No GPU has been opened, so the adapters use the host's memory.
         self.loopback.as_ref()?;
         let started = self.check.launcher.start(&[], self.check.end_of_transfers());
+        let started = started.inspect_err(|stop| evidence.loopback_stop = Some(stop.clone()));
         let mut worker = started.ok()?.with_config(self.config(&[]));
-        if worker.lock().is_ok() {
-            self.loop_back(&mut worker, evidence);
+        match worker.lock() {
+            Ok(_) => self.loop_back(&mut worker, evidence),
+            Err(stop) => evidence.loopback_stop = Some(stop),
         }
         worker.finish()
     }

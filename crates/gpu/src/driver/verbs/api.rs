@@ -54,8 +54,8 @@ structures! {
     ibv_gid_entry { gid: [u64; 2], gid_index: u32, port_num: u32, gid_type: u32, ndev_ifindex: u32 }
     ibv_mr { _a: [usize; 4], handle: u32, lkey: u32, rkey: u32 }
     ibv_wc { wr_id: u64, status: c_int, _a: [u32; 9] }
-    ibv_global_route { dgid: [u64; 2], flow_label: u32, sgid_index: u8, hop_limit: u8 }
-    ibv_ah_attr { grh: ibv_global_route, dlid: u16, _a: [u8; 3], is_global: u8, port_num: u8 }
+    ibv_global_route { dgid: [u64; 2], flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8 }
+    ibv_ah_attr { grh: ibv_global_route, dlid: u16, sl: u8, _a: [u8; 2], is_global: u8, port_num: u8 }
     ibv_qp_cap { max_send_wr: u32, max_recv_wr: u32, max_send_sge: u32, max_recv_sge: u32, _a: u32 }
     ibv_qp_init_attr {
         qp_context: Handle, send_cq: Handle, recv_cq: Handle, srq: Handle, cap: ibv_qp_cap,
@@ -84,6 +84,7 @@ macro_rules! constants {
 
 constants! {
     IBV_TRANSPORT_IB: c_int = 0;
+    IBV_PORT_DOWN: c_int = 1;
     IBV_PORT_ACTIVE: c_int = 4;
     IBV_LINK_LAYER_ETHERNET: u8 = 2;
     IBV_GID_TYPE_ROCE_V2: u32 = 2;

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::api::*;
-use super::{Error, Loan, Port, Region, checked, made};
+use super::{Error, Loan, Port, Region, checked, made, setting};
 
 /// The writes that are under way on each queue pair, and the most bytes in one.
 const DEPTH: usize = 16;
 const MESSAGE_BYTES: u64 = 1 << 20;
-/// A lost packet is sent again after 4 µs times 2 to this power, 7 times: half a second in all.
-const TIMEOUT: u8 = 14;
+/// A lost packet is sent again after 4 µs times 2 to this power, 7 times: two seconds in all.
+const TIMEOUT: u8 = 16;
 /// After so long without a completion, a pause between looks costs no accuracy.
 const SPIN: Duration = Duration::from_millis(5);
 const PAUSE: Duration = Duration::from_micros(50);
@@ -99,6 +99,9 @@ impl Channel {
         (settings.timeout, settings.retry_cnt, settings.rnr_retry) = (TIMEOUT, 7, 7);
         let path = &mut settings.ah_attr;
         (path.dlid, path.port_num) = (other.lid, self.port.number);
+        // A fabric may be lossless only in the class that jobs use.
+        (path.sl, path.grh.traffic_class) =
+            (setting("NCCL_IB_SL").unwrap_or(0), setting("NCCL_IB_TC").unwrap_or(0));
         // The first half of an InfiniBand address names the subnet.
         path.is_global = u8::from(self.port.is_ethernet || other.gid[0] != self.gid.gid[0]);
         (path.grh.dgid, path.grh.sgid_index, path.grh.hop_limit) =
@@ -145,7 +148,8 @@ impl Channel {
         let earlier = self.loans.len();
         self.loans.extend(from.lend()?);
         let count = self.queue_pairs.len();
-        let size = (range.end - range.start).div_ceil(count as u64).min(MESSAGE_BYTES);
+        let parts = (count as u64).div_ceil(repeats.max(1));
+        let size = (range.end - range.start).div_ceil(parts).min(MESSAGE_BYTES);
         let starts = (0..repeats).flat_map(|_| range.clone().step_by(size as usize));
         let mut messages = starts.map(|start| start..range.end.min(start + size));
         // The queue pair of each place that is free for a write.

@@ -7,18 +7,19 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use topobind_node::topology::{AdapterKind, live};
+use topobind_node::topology::{AdapterKind, Fabric, live};
 use topobind_node::verdict::one_line;
 
 use super::Way;
 use super::peer::{PATIENCE, Peer};
 use crate::driver::host::{self, HostBuffer, Pattern, SharedBuffer};
 use crate::driver::verbs::{self, Adapter, Channel, Endpoint, Error, Region, Target};
-use crate::preflight::messages::{self, Host, Medium, Sample, TEXT_LIMIT};
+use crate::preflight::messages::{self, Host, Link, Medium, Sample, TEXT_LIMIT};
 
-/// Writes of half of this fill any port, and eight ports lock only 4 MiB.
+/// Writes of this size fill any port, and eight ports lock only 4 MiB.
 const BUFFER_BYTES: u64 = 256 << 10;
-const QUEUE_PAIRS: usize = 2;
+/// Each takes only one link of a bond, by chance.
+const QUEUE_PAIRS: usize = 8;
 /// A slow port must not be given more than it can send in the time.
 const FIRST_BURST: u64 = 16 << 10;
 
@@ -34,9 +35,15 @@ pub(super) struct Port {
 }
 
 /// Every port that may lead to another node. What is in the way of all of them goes into `host`.
-pub(super) fn open_all(host: &mut Host) -> Vec<(messages::Port, Way)> {
+/// Unless RDMA `is_asked_for`, a port for storage does not stand in for a faster fabric without it.
+pub(super) fn open_all(host: &mut Host, is_asked_for: bool) -> Vec<(messages::Port, Way)> {
     let short = |error: &Error| one_line(&error.to_string(), TEXT_LIMIT);
     let topology = live::discover(Path::new("/")).unwrap_or_default();
+    let fabric = topology.job_network(|_, _| true).fabric();
+    if !is_asked_for && matches!(fabric, Some(Fabric::Slingshot | Fabric::OtherRdma)) {
+        host.no_rdma = Some("the nodes' fastest network has no reliable connections".to_owned());
+        return Vec::new();
+    }
     let is_bridge = |name: &str| {
         topology.adapters().iter().any(|it| it.name == name && it.kind == AdapterKind::Management)
     };
@@ -47,6 +54,9 @@ pub(super) fn open_all(host: &mut Host) -> Vec<(messages::Port, Way)> {
         for port in ports.inspect_err(|error| host.no_rdma = Some(short(error))).unwrap_or_default()
         {
             let (way, trouble) = match port.is_up.then(|| Port::new(&port)) {
+                None if port.has_link => {
+                    (Way::Unusable, Some("waits for a subnet manager".to_owned()))
+                }
                 None => (Way::Unusable, Some("is down".to_owned())),
                 Some(Ok(open)) => (Way::Rdma(Box::new(open)), None),
                 Some(Err(error)) => {
@@ -62,9 +72,17 @@ pub(super) fn open_all(host: &mut Host) -> Vec<(messages::Port, Way)> {
             let gbits: Option<f64> = first_word(&port, &format!("ports/{}/rate", port.number));
             let medium = if port.is_ethernet { Medium::Roce } else { Medium::Infiniband };
             let mbits = gbits.map(|gbits| (gbits * 1e3) as u32);
-            found.push((messages::Port { name: port.name(), medium, mbits, trouble }, way));
+            let downs: Option<u64> =
+                first_word(&port, &format!("ports/{}/counters/link_downed", port.number));
+            let link = match (port.has_link, downs) {
+                (true, _) => Link::Present,
+                (false, Some(1..)) => Link::Lost,
+                (false, _) => Link::Never,
+            };
+            found.push((messages::Port { name: port.name(), medium, mbits, trouble, link }, way));
         }
     }
+    host.memlock.take_if(|_| found.iter().any(|(port, _)| port.trouble.is_none()));
     found
 }
 

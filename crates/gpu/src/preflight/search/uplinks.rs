@@ -32,6 +32,14 @@ impl Uplinks {
         Self { tally: Tally::new(parents.len()), families, port: 0.0, usual: 0.0 }
     }
 
+    pub(super) fn forget(&mut self) {
+        self.tally = Tally::new(self.families.len());
+    }
+
+    pub(super) fn is_tested(&self, leaf: usize) -> bool {
+        self.tally.tries(leaf) > 0
+    }
+
     pub(super) fn can_be_loaded(&self) -> bool {
         self.families.iter().any(|family| family.len() > 1)
     }
@@ -71,12 +79,18 @@ impl Uplinks {
         })
     }
 
-    /// The leaves that are to meet in a round, of those that have a port free.
-    pub(super) fn pair(&self, round: usize, is_free: impl Fn(usize) -> bool) -> Vec<[usize; 2]> {
+    /// The leaves that are to meet in a round, of those that have a port free. On a rail that
+    /// `is_small` all meet in each of the first rounds, which may yet show a pair of ports that is sound.
+    pub(super) fn pair(
+        &self,
+        round: usize,
+        is_small: bool,
+        is_free: impl Fn(usize) -> bool,
+    ) -> Vec<[usize; 2]> {
         let wants = |leaf: &usize| {
             let partners =
                 if round <= LAST_SURVEY { self.families[*leaf].len().min(3) - 1 } else { 0 };
-            self.is_suspect(*leaf) || self.tally.tries(*leaf) < partners
+            self.is_suspect(*leaf) || self.tally.tries(*leaf) < partners || is_small && partners > 0
         };
         let mut order = Vec::from_iter((0..self.families.len()).filter(wants));
         order.sort_by_key(|leaf| (!self.is_suspect(*leaf), self.tally.tries(*leaf)));
@@ -106,8 +120,16 @@ impl Uplinks {
         for (way, (from, other)) in
             [(a, b), (b, a)].into_iter().enumerate().filter(|_| !samples.is_empty())
         {
-            let total = samples.iter().filter_map(|pair| pair[way].gbps()).reduce(|a, b| a + b);
-            let sample = total.map_or_else(|| samples[0][way].clone(), Sample::Rate);
+            // One of several uplinks may lose all that is routed over it, and a job then hangs.
+            let own = || samples.iter().map(|pair| &pair[way]);
+            let sample = match own().find(|sample| sample.gbps().is_none()) {
+                Some(Sample::Failed(cause)) => {
+                    let failed = own().filter(|sample| sample.gbps().is_none()).count();
+                    Sample::Failed(format!("in {failed} of {} transfers: {cause}", samples.len()))
+                }
+                Some(corrupt) => corrupt.clone(),
+                None => Sample::Rate(own().filter_map(Sample::gbps).sum()),
+            };
             self.tally.add(from, Seen { other, sample, flows: samples.len(), is_across: true });
         }
     }

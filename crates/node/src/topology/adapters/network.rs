@@ -62,6 +62,10 @@ impl<'a> JobNetwork<'a> {
         Self { adapters, ports, working, is_in_doubt }
     }
 
+    pub fn fabric(&self) -> Option<Fabric> {
+        best_fabric(self.adapters, &self.ports)
+    }
+
     /// The ports that serve a GPU equally well, in the adapters' order: the nearest or, if a
     /// snapshot names another adapter of the fabric for the GPU, that adapter's.
     pub fn candidates(&self, gpu: &Gpu) -> Vec<Candidate> {

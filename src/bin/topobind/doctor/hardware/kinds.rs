@@ -45,7 +45,7 @@ pub(super) fn local(gpu: GpuIndex, kind: ExecutorKind, bytes: u64) -> Rounds {
 /// Every source with every executor and every destination, on a GPU and the NUMA node nearest it.
 pub(super) fn memories(topology: &Topology, gpu: GpuIndex, bytes: u64) -> Rounds {
     let kinds = MemoryKind::ALL.into_iter().map(Some).chain([None]).collect();
-    let all = candidates(topology, &[gpu], kinds, &ExecutorKind::ALL, bytes);
+    let all = candidates(topology, &[gpu], kinds, &ExecutorKind::LOCAL, bytes);
     all.chunks(AT_ONCE).map(<[Transfer]>::to_vec).collect()
 }
 
