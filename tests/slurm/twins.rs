@@ -89,7 +89,7 @@ impl Job {
                 )
             }
         };
-        format!("{variables} {launch}")
+        format!("{variables} timeout -k 5 25 {launch}")
     }
 
     fn says(&self, option: &str) -> bool {
@@ -141,12 +141,15 @@ impl Job {
                 let lists = tasks.iter().filter_map(|task| task.var(crate::ROCR));
                 BTreeSet::from_iter(lists.flat_map(|list| list.split(','))).len()
             };
-            assert!(in_view(tasks) >= in_view(&twins), "{context}");
+            // A nested step inherits the job's GPUs, however few it asks for.
+            let each = (1..=2).find(|count| self.says(&format!("--gpus-per-task={count}")));
+            let due = in_view(&twins).min(each.map_or(usize::MAX, |each| each * tasks.len()));
+            assert!(in_view(tasks) >= due, "fewer GPUs are in view: {context}");
             // A site's default leaves in view what a program would have found without it.
             let own = tasks.iter().filter_map(|task| task.var("TOPOBIND_GPUS"));
             let used = BTreeSet::from_iter(own.flat_map(|list| list.split(','))).len();
             let is_told = plugin_lines(run).iter().any(|line| line.contains("idle"));
-            assert!(used >= in_view(&twins) || is_told || !script.contains("topo"), "{context}");
+            assert!(used >= due || is_told || !script.contains("topo"), "{context}");
         }
     }
 }
