@@ -119,12 +119,13 @@ impl Job {
             if twin.var("MASTER_ADDR") == Some("mine") {
                 keeps("MASTER_ADDR");
             }
-            // A nested step may get fewer CPUs than `-c` asks for. Its tasks then share what there is.
+            // A nested step, or one on 22.05 that does not inherit `-c`, may get fewer CPUs on a node than
+            // that asks for. Its tasks then share what there is.
             let node = twin.var("SLURM_NODEID");
             let peers = Vec::from_iter(stock.iter().filter(|it| it.var("SLURM_NODEID") == node));
             let held = BTreeSet::from_iter(peers.iter().flat_map(|it| it.cpus.iter())).len();
-            let share = if matches!(self.start, Start::Nested) { held / peers.len() } else { held };
-            let asked = self.cpus_per_task.unwrap_or(1).min(twin.cpus.len()).min(share);
+            let asked =
+                self.cpus_per_task.unwrap_or(1).min(twin.cpus.len()).min(held / peers.len());
             assert!(task.cpus.len() >= asked, "rank {} has {}: {context}", task.rank, task.cpus);
         }
         for (tasks, twins) in by_node(&ours).iter().zip(by_node(stock)) {
