@@ -76,8 +76,9 @@ fn pcie_errors_during_a_job_drain_the_node_until_an_administrator_resumes_it() {
         let start =
             format!("{} (GPU {gpu}) after job {job} has uncorrectable errors: AER", pci(gpu));
         assert!(reason.contains(&start) && reason.ends_with(counter), "{reason}");
-        let pass = guest.run("root", "topobind check --site --drain").exits(0);
-        assert!(!pass.says("the node stays drained").stdout.contains("the kernel's log"));
+        let again = guest.run("root", "topobind check --site --drain").exits(1).stdout;
+        assert!(again.contains(counter) && !again.contains("Recovery"), "{again}");
+        assert!(guest.drained().is_some());
     }
 }
 
