@@ -176,10 +176,9 @@ impl<'a> Steps<'a> {
             "--whole",
         ]);
         // The job's own request, which a step inherits, may be for each task or for all nodes together.
-        // Slurm 22.05 refuses --gpus-per-node beyond an even share, and may wait for ever for --gpus.
-        let held = self.gpus.iter().flatten();
-        let even = held.clone().sum::<usize>() / held.count();
-        let request = |count: usize| match count <= even {
+        // Slurm 22.05 refuses --gpus-per-node in an uneven job, and may wait for ever for --gpus.
+        let is_even = |count: usize| self.gpus.iter().flatten().all(|held| *held == count);
+        let request = |count: usize| match is_even(count) {
             true => format!("--gpus-per-node={count}"),
             false => format!("--gpus={}", count * nodes.len()),
         };
