@@ -141,10 +141,7 @@ fn exec_finds_rank_zero_in_any_layout_and_het_step() {
         (format!("{job} bash -c 'srun {het}'"), "n3"),
         (format!("{het_job} bash -c 'srun --het-group=1,2 {exec}'"), "n2"),
     ] {
-        // On 26.05 `exec` gets a het step in a plain job wrong, as docs/limits.md says.
-        if cluster.release() < 2605 || script != format!("{job} bash -c 'srun {het}'") {
-            assert_eq!(all_meet_at_rank_zero(&cluster, &script), first, "{script}");
-        }
+        assert_eq!(all_meet_at_rank_zero(&cluster, &script), first, "{script}");
     }
     // Slurm's counts for the nodes are in another order than its numbers for them.
     let tasks = cluster.tasks(&format!("srun -Q {het}"));

@@ -37,11 +37,11 @@ pub fn node(place: &Place) -> Option<String> {
         return Some(own);
     }
     if is_plain {
-        // No variable marks a het step within an ordinary job. Any other has no component 0.
-        let of_het = || ask(&nodes, true).ok();
+        // No variable marks a het step within an ordinary job.
+        let of_het = || ask(&nodes).ok();
         return Some((nodes.len() <= FEW_NODES).then(of_het).flatten().unwrap_or(first));
     }
-    Some(ask(&nodes, is_het()).unwrap_or_else(|cause| {
+    Some(ask(&nodes).unwrap_or_else(|cause| {
         let text = format!("rank 0 is taken to run on {first}; if not, set MASTER_ADDR: {cause}");
         super::warn_once(place, &text);
         first
@@ -66,9 +66,10 @@ fn follows_switches() -> bool {
     (has_yaml || has_switches) && release() >= Some(FIRST_TO_FOLLOW_SWITCHES)
 }
 
-fn ask(nodes: &[String], is_het: bool) -> Result<String, String> {
-    let step = first_component(nodes, is_het).ok_or("the step has no number")?;
-    // Each node has a line such as `Node 1 (n3), 2 task(s): 0 2`.
+fn ask(nodes: &[String]) -> Result<String, String> {
+    let step = first_component(nodes).ok_or("the step has no number")?;
+    // Each node has a line such as `Node 1 (n3), 2 task(s): 0 2`. The components of a het step
+    // follow each other, and each counts its ranks from 0.
     let with_rank_zero = |line: &str| {
         let (node, tasks) = line.trim_start().strip_prefix("Node ")?.split_once("), ")?;
         let has_it = tasks.split_once(':')?.1.split_whitespace().any(|rank| rank == "0");
@@ -80,14 +81,14 @@ fn ask(nodes: &[String], is_het: bool) -> Result<String, String> {
 }
 
 /// Slurm's name for the step, or for its first component. In a het job each is a job of its own.
-fn first_component(nodes: &[String], is_het: bool) -> Option<String> {
+fn first_component(nodes: &[String]) -> Option<String> {
     let (job, step) = (own_variable("SLURM_JOB_ID")?, own_variable("SLURM_STEP_ID")?);
     let jobs = (0..).map_while(|group| {
         Some((of_group("SLURM_JOB_ID", group)?, of_group("SLURM_JOB_NODELIST", group)?))
     });
     let jobs: Vec<(String, String)> = jobs.collect();
     if jobs.iter().all(|(id, _)| *id == job) {
-        return Some(format!("{job}.{step}{}", if is_het { "+0" } else { "" }));
+        return Some(format!("{job}.{step}"));
     }
     let is_in_step = |list: &str| {
         hostlist::expand(list).is_ok_and(|own| own.iter().any(|it| nodes.contains(it)))
