@@ -245,3 +245,29 @@ fn bad_ports_in_every_first_pair_are_found_all_the_same() {
     let (slow, report) = (BTreeSet::from_iter(network.slow_ports.keys().copied()), network.run());
     assert_eq!(blamed(&report), slow, "{}", texts(&report));
 }
+
+/// Seeds in which a stall or a crowd of bad ports once hid a fault.
+#[test]
+fn a_fault_is_found_although_the_first_rounds_show_little_of_it() {
+    for (bad, seed) in [(3, 5945910134496021809), (0, 5957545988698787402)] {
+        let mut network = Network::new(27, 2, 9, seed);
+        network.uplink = PORT_GBPS * 3.0 * 0.6742576571829466;
+        network.slow_uplinks.insert((bad, 1, 0), 0.4);
+        let said = texts(&network.run());
+        assert!(said.starts_with(&format!("fail uplink leaf{bad} ")), "{said}");
+    }
+    for (nodes, leaves, share, seed) in [
+        (51, 10, 0.04024660004239054, 6122470055255610040),
+        (60, 15, 0.03336393393565456, 12710336983535233595),
+    ] {
+        let mut network = Network::new(nodes, 8, leaves, seed);
+        network.uplink = PORT_GBPS;
+        network.halve(share);
+        let slow = BTreeSet::from_iter(network.slow_ports.keys().copied());
+        assert_eq!(blamed(&network.run()), slow);
+    }
+    let mut network = Network::new(3, 1, 2, 10273923179620458534);
+    network.slow_ports.extend([0, 1].map(|way| ((0, 0, way), 0.1)));
+    let report = network.run();
+    assert_eq!(report.good, "n[1-2]", "{}", texts(&report));
+}

@@ -20,7 +20,7 @@ const SLOW: f64 = 0.7;
 /// So many slow transfers blame a port. Among very many ports, chance alone could bring that about.
 const STRIKES: usize = 4;
 const MANY_PORTS: usize = 500;
-const MOST_ROUNDS: usize = 10;
+const MOST_ROUNDS: usize = 16;
 /// How far along its leaf, or among the leaves, a partner is looked for.
 const REACH: usize = 16;
 /// Among so few ports, each neighbour of a sound one may be bad.
@@ -176,16 +176,21 @@ impl Search {
             && strikes.sum::<usize>() >= self.strikes()
     }
 
+    fn is_open(&self, port: usize, way: usize) -> bool {
+        !self.is_clear(port, way) && !self.is_excused(port, way) && !self.is_blamed(port, way)
+    }
+
     fn is_suspect(&self, port: usize) -> bool {
-        let is_open = |way| {
-            !self.is_clear(port, way) && !self.is_excused(port, way) && !self.is_blamed(port, way)
-        };
+        let is_open = |way| self.is_open(port, way);
         // Where there is no good partner, more tries only tell a fault from chance.
-        let has_hope = self.tally.tries(port) < self.strikes() + self.raised
-            || [SEND, RECEIVE]
-                .iter()
-                .any(|way| is_open(*way) && self.own_faults(port, *way).next().is_some());
-        (is_open(SEND) || is_open(RECEIVE)) && has_hope
+        let has_hope = || {
+            self.tally.tries(port) < self.strikes() + self.raised
+                || [SEND, RECEIVE]
+                    .iter()
+                    .any(|way| is_open(*way) && self.own_faults(port, *way).next().is_some())
+                || self.leaves[self.places[port].leaf].iter().any(|mate| self.is_good(*mate))
+        };
+        (is_open(SEND) || is_open(RECEIVE)) && has_hope()
     }
 
     /// The pairs that are to send to each other next, each way. With none, the search is over.
@@ -205,7 +210,10 @@ impl Search {
             };
             let mut free = Vec::from_iter(self.leaves.iter().zip(crossed).map(free));
             let is_small = self.places.len() <= 2 * FEW_PORTS;
-            for [a, b] in self.uplinks.pair(self.round, is_small, |leaf| !free[leaf].is_empty()) {
+            let good = |ports: &Vec<usize>| ports.iter().filter(|it| self.is_good(**it)).count();
+            let good = Vec::from_iter(self.leaves.iter().map(good));
+            let counts = Vec::from_iter(free.iter().map(Vec::len));
+            for [a, b] in self.uplinks.pair(self.round, is_small, &good, &counts) {
                 // So that other ports meet each time.
                 let longer = if free[a].len() > free[b].len() { a } else { b };
                 let turn = self.round % free[longer].len();
@@ -214,8 +222,20 @@ impl Search {
                 self.pairs.extend(free[a].iter().zip(&free[b]).map(|(x, y)| [*x, *y]));
                 self.loads.push(first..self.pairs.len());
             }
+            if self.pairs.is_empty() {
+                self.pairs.extend(self.pair_without_the_busiest());
+            }
         }
         &self.pairs
+    }
+
+    /// A port that has had a part in every transfer may be what has set the usual rate.
+    fn pair_without_the_busiest(&self) -> Option<[usize; 2]> {
+        let ports = || self.leaves.iter().flatten().copied();
+        let ends: usize = (0..self.places.len()).map(|port| self.tally.tries(port)).sum();
+        let busiest = ports().find(|port| 2 * self.tally.tries(*port) == ends)?;
+        let mut others = ports().filter(|port| *port != busiest);
+        Some([others.next()?, others.next()?])
     }
 
     /// Ports that are alone on their leaves meet each other.
@@ -237,7 +257,9 @@ impl Search {
     fn pair_suspects(&mut self, busy: &mut [bool], crossed: &mut [bool]) {
         let mut pairs = Vec::new();
         for (leaf, ports) in self.leaves.iter().enumerate() {
-            for (place, &port) in ports.iter().enumerate() {
+            // Another port has the first choice in each round.
+            for place in (0..ports.len()).map(|turn| (turn + self.round) % ports.len()) {
+                let port = ports[place];
                 if busy[port] || !self.is_suspect(port) {
                     continue;
                 }
@@ -245,11 +267,18 @@ impl Search {
                 let best = |others: &mut dyn Iterator<Item = usize>| {
                     others
                         .filter(|other| !busy[*other])
-                        .min_by_key(|other| self.tally.have_met(port, *other))
+                        .min_by_key(|other| self.tally.meetings(port, *other))
                 };
                 let partner = if mates.clone().any(|mate| self.is_good(mate)) {
-                    best(&mut mates.filter(|mate| self.is_good(*mate)))
-                } else if ports.len() > 1 && self.tally.tries(port) == 1 {
+                    // Several suspects may share one good mate, but half a mate tests one direction.
+                    let can_judge = |mate: &usize| {
+                        [SEND, RECEIVE]
+                            .iter()
+                            .any(|way| self.is_open(port, *way) && self.is_clear(*mate, 1 - way))
+                    };
+                    best(&mut mates.clone().filter(|mate| self.is_good(*mate)))
+                        .or_else(|| best(&mut mates.filter(can_judge)))
+                } else if ports.len() > 1 && self.tally.tries(port) <= 2 {
                     // Across thin uplinks, chance could never be ruled out.
                     best(&mut mates.clone())
                 } else {
@@ -259,9 +288,10 @@ impl Search {
                         near.flat_map(|other| self.leaves[other].iter().copied().take(REACH));
                     best(&mut strangers.clone().filter(|other| self.is_good(*other))).or_else(
                         || {
-                            best(
-                                &mut mates.chain(strangers).filter(|other| self.is_suspect(*other)),
-                            )
+                            let is_open = |other: &usize| {
+                                self.is_open(*other, SEND) || self.is_open(*other, RECEIVE)
+                            };
+                            best(&mut mates.chain(strangers).filter(is_open))
                         },
                     )
                 };

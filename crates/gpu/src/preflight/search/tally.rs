@@ -49,8 +49,8 @@ impl Tally {
         self.of(end, SEND).len()
     }
 
-    pub fn have_met(&self, a: usize, b: usize) -> bool {
-        self.of(a, SEND).iter().any(|seen| seen.other == b)
+    pub fn meetings(&self, a: usize, b: usize) -> usize {
+        self.of(a, SEND).iter().filter(|seen| seen.other == b).count()
     }
 
     /// What the ends usually do. It is the upper quartile of a figure for each direction of each, so

@@ -8,6 +8,10 @@ use crate::preflight::messages::Sample;
 /// Routing spreads a few transfers unevenly over several uplinks, so this is less than for a port.
 const SLOW: f64 = 0.6;
 const STRIKES: usize = 3;
+/// Ports that could send so many times what a leaf usually carries have filled its uplink.
+const FULL: f64 = 1.2;
+/// A partner with this share of a leaf's ports can clear it.
+const ENOUGH: f64 = 0.75;
 /// Up to this round, leaves that have met only one other meet a second.
 const LAST_SURVEY: usize = 4;
 
@@ -73,37 +77,67 @@ impl Uplinks {
     }
 
     fn is_suspect(&self, leaf: usize) -> bool {
+        let slow = |way| self.tally.of(leaf, way).iter().filter(|seen| self.is_slow(seen)).count();
         [SEND, RECEIVE].into_iter().any(|way| match self.strikes(leaf, way) {
-            0 => !self.is_clear(leaf, way) && self.tally.tries(leaf) < STRIKES,
+            0 => !self.is_clear(leaf, way) && slow(way) < STRIKES,
             strikes => strikes < STRIKES,
         })
     }
 
-    /// The leaves that are to meet in a round, of those that have a port free. On a rail that
-    /// `is_small` all meet in each of the first rounds, which may yet show a pair of ports that is sound.
+    fn siblings(&self, leaf: usize) -> impl Iterator<Item = usize> {
+        let family = &self.families[leaf];
+        around(leaf - family.start, family.len(), REACH).map(|at| family.start + at)
+    }
+
+    /// Whether so many transfers at once could show a slowness that its loads so far would hide.
+    fn needs_load(&self, leaf: usize, flows: usize) -> bool {
+        let had = self.tally.of(leaf, SEND).iter().map(|seen| seen.flows).max().unwrap_or(0);
+        let is_open = |way| self.tally.best(leaf, way) < Some(SLOW * self.port * flows as f64);
+        let was_full = had > 0 && self.port * had as f64 > FULL * self.usual;
+        had < flows && !was_full && (is_open(SEND) || is_open(RECEIVE))
+    }
+
+    /// The leaves that are to meet in a round. Each has so many `good` ports, and so many of them
+    /// `free`. On a rail that `is_small` all meet in each of the first rounds, which may yet show a
+    /// pair of ports that is sound.
     pub(super) fn pair(
         &self,
         round: usize,
         is_small: bool,
-        is_free: impl Fn(usize) -> bool,
+        good: &[usize],
+        free: &[usize],
     ) -> Vec<[usize; 2]> {
+        // Later rounds only make up for ports that were busy, so that a sound cluster has none.
+        let is_underloaded = |leaf: usize| {
+            let partners = (self.siblings(leaf))
+                .filter(|other| round <= LAST_SURVEY || self.tally.meetings(leaf, *other) > 0);
+            let flows = partners.map(|other| good[other].min(good[leaf])).max();
+            flows.is_some_and(|flows| self.needs_load(leaf, flows))
+        };
+        let underloaded = Vec::from_iter((0..self.families.len()).map(is_underloaded));
         let wants = |leaf: &usize| {
             let partners =
                 if round <= LAST_SURVEY { self.families[*leaf].len().min(3) - 1 } else { 0 };
-            self.is_suspect(*leaf) || self.tally.tries(*leaf) < partners || is_small && partners > 0
+            self.is_suspect(*leaf)
+                || underloaded[*leaf]
+                || self.tally.tries(*leaf) < partners
+                || is_small && partners > 0
         };
         let mut order = Vec::from_iter((0..self.families.len()).filter(wants));
-        order.sort_by_key(|leaf| (!self.is_suspect(*leaf), self.tally.tries(*leaf)));
-        let mut busy = Vec::from_iter((0..self.families.len()).map(|leaf| !is_free(leaf)));
+        order.sort_by_key(|leaf| {
+            (!self.is_suspect(*leaf), !underloaded[*leaf], self.tally.tries(*leaf))
+        });
+        let mut busy = Vec::from_iter(free.iter().map(|ports| *ports == 0));
         let mut pairs = Vec::new();
         for leaf in order {
-            let family = &self.families[leaf];
-            let others =
-                around(leaf - family.start, family.len(), REACH).map(|at| family.start + at);
+            let others = self.siblings(leaf);
             let needs_good = self.tally.tries(leaf) > 0 && self.is_suspect(leaf);
             let merit = |other: &usize| {
                 let is_good = self.is_clear(*other, SEND) && self.is_clear(*other, RECEIVE);
-                (needs_good && !is_good, self.tally.have_met(leaf, *other), !wants(other))
+                // A partner with few ports loads it too little to show anything.
+                let is_short = (free[*other] as f64) < ENOUGH * free[leaf] as f64;
+                let lack = if is_short { free[leaf] - free[*other] } else { 0 };
+                (needs_good && !is_good, lack, self.tally.meetings(leaf, *other), !wants(other))
             };
             if let Some(other) =
                 others.filter(|other| !busy[leaf] && !busy[*other]).min_by_key(merit)
