@@ -44,6 +44,7 @@ downloads:
 	for sdk in rocm cuda-12 cuda-13; do scripts/gpu-sdk $$sdk || exit; done
 	for chroot in trixie:in-guest $(SUITES); do scripts/in-release $$chroot || exit; done
 	scripts/install-frameworks
+	scripts/install-apptainer
 	for mpi in openmpi-4 openmpi-5; do scripts/install-mpi $$mpi || exit; done
 
 build-tests:

@@ -98,7 +98,7 @@ fn beside_scotch(dir: &Path) {
     for (sides, most, has_better_box) in GRIDS {
         let counts = counts(sides, most);
         let layouts = [
-            grid(sides).order(&counts).unwrap().map.to_nodes(),
+            grid(sides).order(&counts, &[]).unwrap().map.to_nodes(),
             block(&counts),
             scotch(sides, counts.len(), dir),
         ];
@@ -121,7 +121,7 @@ fn speed() {
         let case = format!("{} ranks as {}, {most} a node", grid.ranks(), name(&sides));
         row_under(
             &case,
-            common::best(5, || grid.order(&counts).unwrap()),
+            common::best(5, || grid.order(&counts, &[]).unwrap()),
             "",
             Duration::from_millis(limit),
         );
@@ -144,7 +144,7 @@ fn simulated(dir: &Path) {
     output(Command::new("smpicc").args(["-O1", "-o"]).arg(dir.join("halo")).arg(source));
     std::fs::write(dir.join("platform.xml"), PLATFORM).unwrap();
     let (sides, counts) = ([8, 8, 8], [8; 64]);
-    let layouts = [grid(&sides).order(&counts).unwrap().map.to_nodes(), block(&counts)];
+    let layouts = [grid(&sides).order(&counts, &[]).unwrap().map.to_nodes(), block(&counts)];
     let [ours, block] = layouts.map(|nodes| {
         let hosts: String = nodes.iter().map(|node| format!("n{node}\n")).collect();
         std::fs::write(dir.join("hosts"), hosts).unwrap();

@@ -1,6 +1,7 @@
 //! What a plan means for one process, as a plain value, and the one function that applies it. The
 //! plugin and `topobind exec` both place a task in this way.
 
+pub mod containers;
 pub mod leftovers;
 
 use std::collections::BTreeMap;
@@ -50,19 +51,32 @@ impl Assignment {
         }
     }
 
-    /// Gives the task its rank in the job, where the plan could only count within a part of it.
-    pub fn renumber(&mut self, rank: Rank) {
-        if let Some(Some(value)) = self.variables.get_mut("RANK") {
-            *value = rank.to_string();
+    /// Gives the task its rank in the job and its node's, where the plan could only count within a
+    /// part of it.
+    pub fn renumber(&mut self, rank: Rank, node_rank: impl FnOnce() -> Option<u32>) {
+        for name in ["RANK", "PET_NODE_RANK"] {
+            if let Some(Some(value)) = self.variables.get_mut(name) {
+                *value = rank.to_string();
+            }
+        }
+        if self.value("RANK").is_some() {
+            self.variables.insert("NODE_RANK".to_owned(), node_rank().map(|it| it.to_string()));
         }
     }
 
-    /// For rank 0 of `for=torch`: one line if another program has the port on which it is to listen.
+    fn value(&self, name: &str) -> Option<&str> {
+        self.variables.get(name)?.as_deref()
+    }
+
+    /// For PyTorch's rank 0: one line if another program has the port on which it is to listen.
     pub fn taken_port(&self) -> Option<String> {
-        let value = |name: &str| self.variables.get(name)?.as_deref();
-        let is_ours = value("TOPOBIND_ADDED")?.split(',').any(|name| name == "MASTER_PORT");
-        let port: u16 =
-            value("MASTER_PORT").filter(|_| is_ours && value("RANK") == Some("0"))?.parse().ok()?;
+        let added = self.value("TOPOBIND_ADDED")?;
+        let (_, name) = [("RANK", "MASTER_PORT"), ("PET_NODE_RANK", "PET_MASTER_PORT")]
+            .into_iter()
+            .find(|(rank, port)| {
+                self.value(rank) == Some("0") && added.split(',').any(|it| it == *port)
+            })?;
+        let port: u16 = self.value(name)?.parse().ok()?;
         // It binds as PyTorch will, and never listens, so no other rank can reach it.
         let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).ok()?;
         rustix::net::sockopt::set_socket_reuseaddr(&socket, true).ok()?;

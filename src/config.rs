@@ -9,11 +9,13 @@ use topobind_node::sys::{store, trust};
 use topobind_node::topology::{Topology, Vendor};
 use topobind_node::verdict::{DEFAULT_FLOOR, Policy};
 
-use crate::gpu_bind::Request;
+use crate::gpu_bind::{Preset, Request};
 
 /// The keys that have no bearing on the check, and those that have.
-const BINDING_KEYS: [&str; 11] =
-    ["view", "env", "cpus", "weights", "for", "cores", "mem", "nic", "default", "rewrite", "pmix"];
+const BINDING_KEYS: [&str; 12] = [
+    "view", "env", "cpus", "weights", "for", "cores", "mem", "nic", "omp", "default", "rewrite",
+    "pmix",
+];
 const CHECK_KEYS: [&str; 16] = [
     "topology",
     "state",
@@ -190,8 +192,10 @@ impl Config {
             number.ok_or_else(|| bad(&format!("a number above 0, at most {most}")))
         };
         match key.as_str() {
-            "view" | "env" | "cpus" | "weights" | "for" | "cores" | "mem" | "nic" => {
-                self.defaults.set(&key, value).map_err(|error| error.to_string())?;
+            "view" | "env" | "cpus" | "weights" | "for" | "cores" | "mem" | "nic" | "omp" => {
+                let mut defaults = self.defaults.clone();
+                defaults.set(&key, value).map_err(|error| error.to_string())?;
+                self.defaults = for_any_job(defaults)?;
             }
             "default" => self.default = Some(read_default(value)?),
             "rewrite" | "drain" => {
@@ -275,8 +279,18 @@ fn read_default(text: &str) -> Result<Request, String> {
         let reason = "it never changes how many GPUs a task sees";
         return Err(format!("default takes neither gpus nor view, since {reason}"));
     }
-    if request.grid().is_some() {
+    if request.has_grid() {
         return Err("default takes no grid, since that is each program's own".to_owned());
+    }
+    for_any_job(request)
+}
+
+fn for_any_job(request: Request) -> Result<Request, String> {
+    if request.preset == Some(Preset::Torchrun) {
+        return Err(
+            "for=torchrun is each job's own: it would join runs that are meant to be apart"
+                .to_owned(),
+        );
     }
     Ok(request)
 }

@@ -10,7 +10,7 @@
 //! 4. The least total cost between consecutive ranks.
 //! 5. Partitions from the GPUs that have the fewest free, then the lowest indices.
 //!
-//! Under `grid=`, two criteria come between 2 and 3, and take the place of 4: the least time on the
+//! Under a grid, two criteria come between 2 and 3, and take the place of 4: the least time on the
 //! slowest pair that the grid's traffic uses, and then the least total time.
 //!
 //! Under `cores=` or `cpus=near` it then deals out the step's CPUs: the fewest NUMA nodes in the
@@ -48,19 +48,21 @@ mod solver;
 mod split;
 mod step;
 mod task;
+mod tensor_groups;
 mod transport;
 mod work;
+mod workers;
 
 #[doc(inline)]
 pub use crate::pmix_map::grid::{GridError, Shape};
 pub use adapters::list_allows;
-pub use advice::{is_remote, is_split, numa_nodes};
+pub use advice::{core_count, is_remote, is_split, numa_nodes};
 #[cfg(feature = "spank")]
 pub(crate) use frameworks::variables_alone;
 pub use frameworks::{LOOPBACK, last_port, port_of_step};
 pub use inherited::TORCH_VARIABLES;
 pub(crate) use inherited::{left_by_outer_step, may_add};
-pub use keys::{Cores, Cpus, Env, Memory, Nic, Preset, View, Weights};
+pub use keys::{Cores, Cpus, Env, Memory, Nic, Omp, Preset, View, Weights};
 pub use plan::{Plan, PlanError, index_order, plan};
 #[doc(hidden)]
 pub use precedence::LauncherOptions;

@@ -1,5 +1,6 @@
 //! A node as a picture: NUMA nodes, GPUs, links by their width and tasks by their colour.
 
+pub mod grid;
 mod layout;
 mod svg;
 pub mod words;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use topobind_node::topology::visibility;
 
+use super::containers::NEEDED;
 use crate::gpu_bind;
 
 pub const PROCESS_MAP: &str = "TOPOBIND_PROCESS_MAP";
@@ -11,9 +12,10 @@ pub const PROCESS_MAP: &str = "TOPOBIND_PROCESS_MAP";
 const GPUS: &str = "TOPOBIND_GPUS";
 /// The vendors' variables as topobind set them: `NAME=VALUE`, separated by blanks. One that holds
 /// another value by now is the user's own.
-pub(super) const RECORD: &str = "TOPOBIND_VISIBLE";
+pub const RECORD: &str = "TOPOBIND_VISIBLE";
 /// What a placed task has of ours, whatever its request.
-const ALWAYS: [&str; 5] = [GPUS, "TOPOBIND_DEVICES", "TOPOBIND_PCI", "TOPOBIND_NIC", RECORD];
+const ALWAYS: [&str; 6] =
+    [GPUS, "TOPOBIND_DEVICES", "TOPOBIND_PCI", "TOPOBIND_NIC", RECORD, NEEDED];
 
 /// Our own variables, and those of libraries and frameworks that a placement set. Each comes with
 /// the value to put back, or with `None` if it is to be unset.
@@ -30,7 +32,7 @@ pub(super) fn of_placement(
 
 /// Whether an environment comes from a placed task.
 pub fn are_in(var: &dyn Fn(&str) -> Option<String>) -> bool {
-    var(GPUS).or_else(|| var("TOPOBIND_ADDED")).is_some()
+    [GPUS, "TOPOBIND_ADDED", NEEDED].into_iter().any(|name| var(name).is_some())
 }
 
 /// Whether an assignment may set or unset a variable.

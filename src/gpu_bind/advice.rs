@@ -14,6 +14,12 @@ pub fn numa_nodes(topology: &Topology, cpus: &IdSet) -> Vec<u32> {
     nodes.map(|node| node.id).collect()
 }
 
+/// How many cores some CPUs are of. A CPU whose core is unknown counts as one.
+#[doc(hidden)]
+pub fn core_count(topology: &Topology, cpus: &IdSet) -> usize {
+    cpus.len() - topology.cores().iter().map(|it| it.overlap(cpus).saturating_sub(1)).sum::<usize>()
+}
+
 /// Whether some CPUs are near a GPU, and none of these.
 #[doc(hidden)]
 pub fn is_remote(topology: &Topology, gpu: GpuIndex, cpus: &IdSet) -> bool {
@@ -64,7 +70,7 @@ pub(super) fn idle_gpus(request: &Request, held: usize, taken: usize) -> Option<
     (request.resolved.preset_limits_gpus && taken < held).then(|| {
         format!(
             "for=torch gives each task one GPU, so {} of the step's {held} on this node are idle; start \
-             {held} tasks on each node, or use no preset for a program that starts its own workers",
+             {held} tasks on each node, or use for=torchrun or no preset for a program that starts its own workers",
             held - taken
         )
     })
@@ -77,7 +83,7 @@ pub(super) fn single_cores(
     request: &Request,
     tasks: &[TaskPlan],
 ) -> Option<String> {
-    let is_framework = matches!(request.preset, Some(Preset::Torch | Preset::Jax));
+    let is_framework = request.preset.is_some_and(Preset::is_for_training);
     let is_open = request.resolved.keeps_count && request.resolved.cpus_per_task.is_none();
     let threads = node.cores().first().map_or(1, IdSet::len);
     let is_starved = tasks.iter().all(|task| (1..=threads).contains(&task.cpus.len()));

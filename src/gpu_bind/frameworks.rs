@@ -1,8 +1,10 @@
-//! `for=torch` and `for=jax`: the variables from which a framework learns its place in the job.
+//! The variables from which a framework learns its place in the job, and OpenMP its threads.
 
 use super::environment::Variables;
-use super::inherited::{MASTER_ADDR, MASTER_PORT};
-use super::{Preset, Step};
+use super::inherited::{
+    MASTER_ADDR, MASTER_PORT, PET_ADDR, PET_NODES, PET_PORT, PET_WORKERS, THREADS,
+};
+use super::{Omp, Preset, Request, Step};
 
 /// The ports for `for=torch`: below those that Linux deals out, and a prime number of them.
 const PORTS: std::ops::Range<u64> = 20_000..32_007;
@@ -26,43 +28,75 @@ pub fn last_port(reserved: &str) -> Option<u16> {
     reserved.rsplit([',', '-']).next()?.parse().ok()
 }
 
-/// Sets the variables of a preset for a local task, which already has those of its GPUs.
-pub(super) fn apply(preset: Preset, step: &Step, task: usize, env: &mut Variables) {
-    match preset {
-        Preset::Mpi => {}
-        Preset::Jax => {
-            env.insert("JAX_LOCAL_DEVICE_IDS", env.get("TOPOBIND_DEVICES").cloned().flatten());
+/// Sets the variables of a request for a local task, which already has those of its GPUs and so many
+/// cores, or 0 if they are unknown.
+pub(super) fn apply(
+    request: &Request,
+    step: &Step,
+    task: usize,
+    cores: usize,
+    env: &mut Variables,
+) {
+    let devices = env.get("TOPOBIND_DEVICES").cloned().flatten();
+    let gpus = devices.as_ref().map(|list| list.split(',').count());
+    let (rank, (local_rank, local_tasks)) =
+        (step.tasks[task].0.0, step.one_of.unwrap_or((task, step.tasks.len())));
+    let tasks = step.job_tasks.map_or(local_tasks, |count| count as usize);
+    let text = |number: usize| Some(number.to_string());
+    let given = |name: &str| step.inherited.get(name).map(str::to_owned);
+    let host = given(MASTER_ADDR).or(step.rendezvous.0.clone().filter(|host| !host.is_empty()));
+    let port = given(MASTER_PORT).or(step.rendezvous.1.map(|port| port.to_string()));
+
+    // These are the user's to give.
+    let (mut open, mut workers) = (Vec::new(), 1);
+    match request.preset {
+        None | Some(Preset::Mpi) => {}
+        Some(Preset::Jax) => _ = env.insert("JAX_LOCAL_DEVICE_IDS", devices),
+        Some(Preset::Torch) => {
+            let has_rank_zero = step.tasks[0].0.0 == 0;
+            let node_rank = step.node_rank.or(has_rank_zero.then_some(0));
+            env.extend([
+                ("RANK", text(rank as usize)),
+                ("LOCAL_RANK", text(local_rank)),
+                ("NODE_RANK", node_rank.map(|it| it.to_string())),
+                ("WORLD_SIZE", text(tasks)),
+                ("LOCAL_WORLD_SIZE", text(local_tasks)),
+            ]);
+            open.extend([(MASTER_ADDR, host), (MASTER_PORT, port)]);
         }
-        Preset::Torch => {
-            let (local_rank, local_tasks) = step.one_of.unwrap_or((task, step.tasks.len()));
-            for (name, number) in [
-                ("RANK", step.tasks[task].0.0 as usize),
-                ("LOCAL_RANK", local_rank),
-                ("WORLD_SIZE", step.job_tasks.map_or(local_tasks, |count| count as usize)),
-                ("LOCAL_WORLD_SIZE", local_tasks),
-            ] {
-                env.insert(name, Some(number.to_string()));
-            }
-            let (host, port) = &step.rendezvous;
-            for (name, ours) in [
-                (MASTER_ADDR, host.clone().filter(|host| !host.is_empty())),
-                (MASTER_PORT, port.map(|it| it.to_string())),
-            ] {
-                if let Some(value) = step.inherited.get(name).map(str::to_owned).or(ours) {
-                    env.insert(name, Some(value));
-                }
-            }
+        // To torchrun each task is a node, so it also works with several on one.
+        Some(Preset::Torchrun) => {
+            env.insert("PET_NODE_RANK", text(rank as usize));
+            open.extend([(PET_NODES, text(tasks)), (PET_WORKERS, gpus.and_then(text))]);
+            open.extend([(PET_ADDR, host), (PET_PORT, port)]);
+            workers = given(PET_WORKERS).and_then(|it| it.parse().ok()).or(gpus).unwrap_or(1);
         }
     }
+    if cores > 0 {
+        env.insert("TOPOBIND_CORES", text(cores));
+        if request.omp == Some(Omp::Threads) {
+            open.push((THREADS, text((cores / workers.max(1)).max(1))));
+        }
+    }
+    env.extend(
+        open.into_iter().filter_map(|(name, ours)| Some((name, Some(given(name).or(ours)?)))),
+    );
 }
 
-/// A preset's variables for the only task of a step that has no plan. `devices` are the ordinals of
-/// its own GPUs among those that it sees.
+/// Those variables for the only task of a step that has no plan. `devices` are the ordinals of its own
+/// GPUs among those that it sees.
 #[cfg(feature = "spank")]
-pub(crate) fn variables_alone(preset: Preset, step: &Step, devices: Option<String>) -> Variables {
-    let mut env = Variables::from([("TOPOBIND_DEVICES", devices)]);
-    apply(preset, step, 0, &mut env);
+pub(crate) fn variables_alone(
+    request: &Request,
+    step: &Step,
+    devices: String,
+    cores: usize,
+) -> Variables {
+    let mut env =
+        Variables::from([("TOPOBIND_DEVICES", Some(devices).filter(|it| !it.is_empty()))]);
+    apply(request, step, 0, cores, &mut env);
     step.inherited.mark_added(&mut env);
+    env.remove("TOPOBIND_DEVICES");
     env
 }
 
@@ -78,11 +112,15 @@ pub(super) fn misleading_local_rank(env: &Variables) -> Option<String> {
 /// What the user has to do for the preset to work, if anything.
 pub(super) fn note(preset: Preset, step: &Step) -> Option<String> {
     let (host, port) = &step.rendezvous;
-    let known = [(MASTER_ADDR, host.is_some()), (MASTER_PORT, port.is_some())];
+    let is_given = |name, torchruns| {
+        step.inherited.get(name).is_some()
+            || preset == Preset::Torchrun && step.inherited.get(torchruns).is_some()
+    };
+    let known = [(MASTER_ADDR, PET_ADDR, host.is_some()), (MASTER_PORT, PET_PORT, port.is_some())];
     let missing =
-        known.into_iter().filter(|(name, ours)| !ours && step.inherited.get(name).is_none());
-    let names: Vec<&str> = missing.map(|(name, _)| name).collect();
-    (preset == Preset::Torch && !names.is_empty()).then(|| {
+        known.into_iter().filter(|(name, torchruns, ours)| !ours && !is_given(name, torchruns));
+    let names: Vec<&str> = missing.map(|(name, ..)| name).collect();
+    (preset.needs_rendezvous() && !names.is_empty()).then(|| {
         format!("where rank 0 runs is not known here, so set {} yourself", names.join(" and "))
     })
 }

@@ -1,7 +1,7 @@
 //! The variables of libraries and frameworks: which a task came with, and which topobind added.
 //!
 //! A step that starts inside a placed task inherits that task's variables. They must not pass for
-//! the user's own choice, so [`ADDED`] lists them, and [`NARROWED`] keeps the lists that the user gave.
+//! the user's own choice, so [`ADDED`] lists them, and [`RECORDED`] keeps the lists that the user gave.
 
 use super::environment::{Variables, list};
 
@@ -17,12 +17,28 @@ pub(super) const CRAY_MPICH: &str = "CRAY_MPICH_VERSION";
 pub(super) const SLURM_MPI: &str = "SLURM_MPI_TYPE";
 pub(super) const MASTER_ADDR: &str = "MASTER_ADDR";
 pub(super) const MASTER_PORT: &str = "MASTER_PORT";
+pub(super) const THREADS: &str = "OMP_NUM_THREADS";
+pub(super) const PET_NODES: &str = "PET_NNODES";
+pub(super) const PET_WORKERS: &str = "PET_NPROC_PER_NODE";
+pub(super) const PET_ADDR: &str = "PET_MASTER_ADDR";
+pub(super) const PET_PORT: &str = "PET_MASTER_PORT";
 
 const ADDED: &str = "TOPOBIND_ADDED";
-/// Each list of adapters, and the record of it: `OURS;THE USER'S`.
-const NARROWED: [(&str, &str); 2] =
-    [(UCX_DEVICES, "TOPOBIND_UCX_LISTS"), (CXI_DEVICES, "TOPOBIND_CXI_LISTS")];
-const OURS: [&str; 5] = [ADDED, NARROWED[0].1, NARROWED[1].1, "TOPOBIND_CPUS", "TOPOBIND_NUMA"];
+/// Each variable that a task may well change, and the record of it: `OURS;THE USER'S`.
+const RECORDED: [(&str, &str); 3] = [
+    (UCX_DEVICES, "TOPOBIND_UCX_LISTS"),
+    (CXI_DEVICES, "TOPOBIND_CXI_LISTS"),
+    (THREADS, "TOPOBIND_OMP"),
+];
+const OURS: [&str; 7] = [
+    ADDED,
+    RECORDED[0].1,
+    RECORDED[1].1,
+    RECORDED[2].1,
+    "TOPOBIND_CPUS",
+    "TOPOBIND_CORES",
+    "TOPOBIND_NUMA",
+];
 
 /// Those of `for=torch`, which torchrun also sets.
 #[doc(hidden)]
@@ -30,11 +46,29 @@ pub const TORCH_VARIABLES: [&str; 6] =
     ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", MASTER_ADDR, MASTER_PORT];
 
 /// Those that a user may set to steer the plan.
-const STEERING: [&str; 6] =
-    [UCX_DEVICES, CXI_DEVICES, CRAY_POLICY, CRAY_MAPPING, MASTER_ADDR, MASTER_PORT];
+const STEERING: [&str; 11] = [
+    UCX_DEVICES,
+    CXI_DEVICES,
+    CRAY_POLICY,
+    CRAY_MAPPING,
+    MASTER_ADDR,
+    MASTER_PORT,
+    THREADS,
+    PET_NODES,
+    PET_WORKERS,
+    PET_ADDR,
+    PET_PORT,
+];
 /// Those that a plan sets whatever they held.
-const OVERWRITTEN: [&str; 5] =
-    ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "JAX_LOCAL_DEVICE_IDS"];
+const OVERWRITTEN: [&str; 7] = [
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "JAX_LOCAL_DEVICE_IDS",
+    "NODE_RANK",
+    "PET_NODE_RANK",
+];
 
 /// The values that the user or the site gave the [`STEERING`] variables, and those that show the MPI.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -64,7 +98,7 @@ impl Inherited {
         if let Some(names) = list(STEERING.into_iter().chain(OVERWRITTEN).filter(is_added)) {
             env.insert(ADDED, Some(names));
         }
-        for (name, record) in NARROWED {
+        for (name, record) in RECORDED {
             if let Some(Some(ours)) = env.get(name) {
                 let lists = format!("{ours};{}", self.get(name).unwrap_or_default());
                 env.insert(record, Some(lists));
@@ -81,7 +115,7 @@ pub(crate) fn left_by_outer_step(
 ) -> Vec<(&'static str, Option<String>)> {
     let added = var(ADDED).unwrap_or_default();
     let restored = |name: &'static str| {
-        let record = NARROWED.iter().find(|(list, _)| *list == name).and_then(|it| var(it.1));
+        let record = RECORDED.iter().find(|(list, _)| *list == name).and_then(|it| var(it.1));
         if let Some((ours, users)) = record.as_ref().and_then(|record| record.split_once(';')) {
             let users = Some(users.to_owned()).filter(|users| !users.is_empty());
             return (var(name)? == ours).then_some((name, users));

@@ -94,6 +94,33 @@ pub enum Preset {
     Torch,
     /// `view=all:cores=auto:mem=preferred`, and `JAX_LOCAL_DEVICE_IDS`.
     Jax,
+    /// `cores=auto`, and the variables from which `torchrun` learns how to start a worker for each of
+    /// the task's GPUs.
+    Torchrun,
+}
+
+impl Preset {
+    /// Whether the ranks must be told where to meet.
+    #[doc(hidden)]
+    pub fn needs_rendezvous(self) -> bool {
+        matches!(self, Self::Torch | Self::Torchrun)
+    }
+
+    pub(super) fn is_for_training(self) -> bool {
+        self != Self::Mpi
+    }
+}
+
+/// Whether OpenMP is told how many threads to start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[non_exhaustive]
+#[strum(serialize_all = "kebab-case")]
+pub enum Omp {
+    /// It is told nothing.
+    #[default]
+    Keep,
+    /// `OMP_NUM_THREADS` is the number of the task's cores, unless it is set already.
+    Threads,
 }
 
 /// What a pair of GPUs costs.

@@ -11,7 +11,8 @@ use super::locality::Localities;
 use super::problem::Problem;
 use super::solver::{self, Solution};
 use super::split::even_shares;
-use super::{Memory, Nic, Request, SlowestLink, Step, TaskPlan, advice, frameworks};
+use super::{Memory, Nic, Preset, Request, SlowestLink, Step, TaskPlan};
+use super::{advice, frameworks, tensor_groups, workers};
 use crate::pmix_map::grid::GridError;
 
 /// The most tasks on one node. Slurm allows no more.
@@ -99,19 +100,24 @@ pub enum PlanError {
 /// for itself, also between `fork` and `exec`, and all get the same plan.
 pub fn plan(topology: &Topology, request: &Request, step: &Step) -> Result<Plan, PlanError> {
     let request = &request.with_preset_keys();
-    let mut traffic = Vec::new();
-    if let Some(grid) = request.checked_grid().transpose()? {
-        grid.check(step.job_tasks.map_or(step.tasks.len() as u64, u64::from))?;
-        traffic = grid.traffic_among(&Vec::from_iter(step.tasks.iter().map(|(rank, _)| rank.0)));
+    if request.preset == Some(Preset::Torchrun) && request.has_grid() {
+        return workers::plan_for(topology, request, step);
     }
-    build(topology, request, step, &|step, localities, gpus, sizes| {
+    let mut traffic = Vec::new();
+    if let Some(grid) = request.grid(step.job_tasks.map_or(step.tasks.len() as u64, u64::from)) {
+        traffic = grid?.traffic_among(&Vec::from_iter(step.tasks.iter().map(|(rank, _)| rank.0)));
+    }
+    let mut plan = build(topology, request, step, &|step, localities, gpus, sizes| {
         let problem = Problem::new(topology, request, step, (gpus, localities), sizes);
         let mut solution = solver::solve(&problem);
         if !traffic.is_empty() {
             solver::traffic::follow(&problem, &traffic, &mut solution);
         }
         solution
-    })
+    })?;
+    plan.notes
+        .extend(request.tp.and_then(|size| tensor_groups::note(topology, size, step, &plan.tasks)));
+    Ok(plan)
 }
 
 /// The plan that gives out the GPUs in rising order and leaves all else alone, to compare with.
@@ -316,12 +322,9 @@ impl Plan {
             if let Some(ports) = &ports {
                 task.ports = ports.apply(local_rank, &mut task.env);
             }
-            if let Some(preset) = request.preset {
-                frameworks::apply(preset, step, local_rank, &mut task.env);
-            }
-            if ports.is_some() || request.preset.is_some() {
-                step.inherited.mark_added(&mut task.env);
-            }
+            let cores = advice::core_count(topology, &task.cpus);
+            frameworks::apply(request, step, local_rank, cores, &mut task.env);
+            step.inherited.mark_added(&mut task.env);
         }
         self.notes
             .extend(self.tasks.iter().find_map(|it| frameworks::misleading_local_rank(&it.env)));

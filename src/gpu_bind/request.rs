@@ -11,11 +11,12 @@ use nom::combinator::{eof, opt, rest};
 use nom::sequence::preceded;
 use topobind_node::syntax::quoted;
 
-use super::keys::{Choice, Cores, Cpus, Env, Memory, Nic, Preset, View, Weights};
+use super::keys::{Choice, Cores, Cpus, Env, Memory, Nic, Omp, Preset, View, Weights};
 use super::precedence::Resolved;
-use crate::pmix_map::grid::{Grid, GridError, Shape};
+use crate::pmix_map::grid::{Degrees, Grid, GridError, MAX_RANKS, Shape};
 
-const KEYS: &str = "gpus, view, env, cpus, weights, verbose, for, cores, mem, nic, grid, traffic";
+const KEYS: &str = "gpus, view, env, cpus, weights, verbose, for, cores, mem, nic, omp, grid, traffic, \
+                    tp, cp, ep, pp";
 /// The longest request that is read, in bytes.
 const MAX_LENGTH: usize = 1024;
 /// The largest value of the key `gpus`.
@@ -52,10 +53,20 @@ pub struct Request {
     pub mem: Option<Memory>,
     /// Whether each task is told its network adapter.
     pub nic: Option<Nic>,
+    /// Whether OpenMP is told how many threads to start.
+    pub omp: Option<Omp>,
+    /// The degree of tensor parallelism. Like the next three, it stands for a grid.
+    pub tp: Option<u32>,
+    /// The degree of context parallelism.
+    pub cp: Option<u32>,
+    /// The degree of expert parallelism.
+    pub ep: Option<u32>,
+    /// The degree of pipeline parallelism.
+    pub pp: Option<u32>,
     /// The grid that the job's ranks form. It stands for `cores=auto` too.
     pub grid: Option<Shape>,
     /// The relative bytes along each of the grid's dimensions. By default they are all 1, but
-    /// under `for=torch` and `for=jax` each dimension outweighs all before it.
+    /// under a framework's preset and for degrees of parallelism each dimension outweighs all before it.
     pub traffic: Option<Shape>,
     /// What a pair of GPUs costs.
     pub weights: Option<Weights>,
@@ -86,6 +97,11 @@ impl Request {
             "cores" => read_cores(value).map(|cores| self.cores = Some(cores)),
             "mem" => Memory::read(value).map(|mem| self.mem = Some(mem)),
             "nic" => Nic::read(value).map(|nic| self.nic = Some(nic)),
+            "omp" => Omp::read(value).map(|omp| self.omp = Some(omp)),
+            "tp" => read_degree(value).map(|degree| self.tp = Some(degree)),
+            "cp" => read_degree(value).map(|degree| self.cp = Some(degree)),
+            "ep" => read_degree(value).map(|degree| self.ep = Some(degree)),
+            "pp" => read_degree(value).map(|degree| self.pp = Some(degree)),
             "grid" => Shape::sides(value).map(|sides| self.grid = Some(sides)),
             "traffic" => Shape::traffic(value).map(|traffic| self.traffic = Some(traffic)),
             "weights" => Weights::read(value).map(|weights| self.weights = Some(weights)),
@@ -122,7 +138,7 @@ impl Request {
     /// The same request, with the keys that its preset and its grid stand for written out.
     pub(crate) fn with_preset_keys(&self) -> Self {
         let mut implied = self.preset.map(Preset::keys).unwrap_or_default();
-        if self.grid.is_some() {
+        if self.has_grid() {
             implied.cores = Some(Cores::Auto);
         }
         self.filled_from(&implied)
@@ -140,6 +156,11 @@ impl Request {
             cores: cpu_keys.cores,
             mem: self.mem.or(other.mem),
             nic: self.nic.or(other.nic),
+            omp: self.omp.or(other.omp),
+            tp: self.tp.or(other.tp),
+            cp: self.cp.or(other.cp),
+            ep: self.ep.or(other.ep),
+            pp: self.pp.or(other.pp),
             grid: self.grid.or(other.grid),
             traffic: self.traffic.or(other.traffic),
             weights: self.weights.or(other.weights),
@@ -148,16 +169,63 @@ impl Request {
         }
     }
 
-    /// The ranks' grid with its traffic, if the request has one that the traffic fits.
-    #[doc(hidden)]
-    pub fn grid(&self) -> Option<Grid> {
-        self.checked_grid()?.ok()
+    fn degrees(&self) -> Option<Degrees> {
+        let degrees = Degrees { tp: self.tp, cp: self.cp, ep: self.ep, pp: self.pp };
+        degrees.given().next().map(|_| degrees)
     }
 
-    pub(super) fn checked_grid(&self) -> Option<Result<Grid, GridError>> {
-        let sides = self.grid?;
-        let is_training = matches!(self.preset, Some(Preset::Torch | Preset::Jax));
-        Some(Grid::new(sides, self.traffic.or(is_training.then(|| sides.rising_traffic()))))
+    fn check_grid(&self) -> Result<(), RequestError> {
+        let error = |fault, legal: &str| Err(RequestError { fault, legal: legal.to_owned() });
+        let dimensions = self.traffic.map(|traffic| (traffic, traffic.numbers().len()));
+        match (self.grid, self.degrees(), dimensions) {
+            (Some(_), Some(_), _) => error(
+                "tp, cp, ep and pp stand for a grid, so they do not go with grid=".to_owned(),
+                "give one or the other",
+            ),
+            (_, _, None) | (None, Some(_), Some((_, 4))) => Ok(()),
+            (Some(sides), _, Some((_, count))) if sides.numbers().len() == count => Ok(()),
+            (_, Some(_), Some((traffic, _))) => error(
+                format!("traffic={traffic} needs four numbers, for pp, dp, cp and tp"),
+                "such as tp=8:pp=4:traffic=1x4x0x20",
+            ),
+            (_, None, Some((traffic, _))) => error(
+                format!("traffic={traffic} needs a grid of as many dimensions"),
+                "such as grid=8x8x8:traffic=1x4x20",
+            ),
+        }
+    }
+
+    /// Whether it says that the ranks form a grid.
+    #[doc(hidden)]
+    pub fn has_grid(&self) -> bool {
+        self.grid.is_some() || self.degrees().is_some()
+    }
+
+    /// That grid with its traffic, for a job of so many ranks.
+    #[doc(hidden)]
+    pub fn grid(&self, ranks: u64) -> Option<Result<Grid, GridError>> {
+        let grid = match self.grid {
+            Some(sides) => {
+                let is_training = self.preset.is_some_and(Preset::is_for_training);
+                Grid::new(sides, self.traffic.or(is_training.then(|| sides.rising_traffic())))
+                    .and_then(|grid| grid.check(ranks).map(|()| grid))
+            }
+            None => self.degrees()?.grid(ranks, self.traffic),
+        };
+        Some(
+            grid.map(|grid| if self.keeps_ranks_consecutive() { grid.consecutive() } else { grid }),
+        )
+    }
+
+    /// Whether a layout may only change the order of the nodes.
+    pub(crate) fn keeps_ranks_consecutive(&self) -> bool {
+        self.preset == Some(Preset::Torchrun) || self.grid.is_none() && self.traffic.is_none()
+    }
+
+    #[doc(hidden)]
+    pub fn remove_grid(&mut self) {
+        (self.grid, self.traffic) = (None, None);
+        (self.tp, self.cp, self.ep, self.pp) = (None, None, None, None);
     }
 
     /// Whether the tasks get other CPUs than they came with.
@@ -175,6 +243,8 @@ impl Preset {
             Self::Mpi => Request { nic: Some(Nic::Near), ..common },
             Self::Torch => Request { gpus: Some(1), view: Some(View::All), ..common },
             Self::Jax => Request { view: Some(View::All), ..common },
+            // Its workers span the NUMA nodes, and each is best served by the one that it runs on.
+            Self::Torchrun => Request { mem: Some(Memory::Keep), ..common },
         }
     }
 }
@@ -182,6 +252,10 @@ impl Preset {
 fn read_count(text: &str, most: usize) -> Result<usize, String> {
     let count = text.parse().ok().filter(|count| (1..=most).contains(count));
     count.ok_or_else(|| format!("1 to {most}"))
+}
+
+fn read_degree(text: &str) -> Result<u32, String> {
+    read_count(text, MAX_RANKS as usize).map(|degree| degree as u32)
 }
 
 fn read_cores(text: &str) -> Result<Cores, String> {
@@ -223,15 +297,7 @@ impl FromStr for Request {
                 ..error
             })?;
         }
-        if let Some(traffic) = request.traffic
-            && request.grid().is_none()
-        {
-            return Err(RequestError {
-                fault: format!("traffic={traffic} needs a grid of as many dimensions"),
-                legal: "such as grid=8x8x8:traffic=1x4x20".to_owned(),
-            });
-        }
-        Ok(request)
+        request.check_grid().map(|()| request)
     }
 }
 
@@ -248,6 +314,11 @@ impl fmt::Display for Request {
             ("cores", self.cores.map(|cores| cores.to_string())),
             ("mem", word(self.mem.map(Choice::word))),
             ("nic", word(self.nic.map(Choice::word))),
+            ("omp", word(self.omp.map(Choice::word))),
+            ("tp", self.tp.map(|degree| degree.to_string())),
+            ("cp", self.cp.map(|degree| degree.to_string())),
+            ("ep", self.ep.map(|degree| degree.to_string())),
+            ("pp", self.pp.map(|degree| degree.to_string())),
             ("grid", self.grid.map(|sides| sides.to_string())),
             ("traffic", self.traffic.map(|traffic| traffic.to_string())),
             ("weights", word(self.weights.map(Choice::word))),

@@ -46,6 +46,10 @@ pub struct Step {
     pub(super) interfaces: Vec<String>,
     /// The address of rank 0, and a port for it.
     pub(super) rendezvous: (Option<String>, Option<u16>),
+    pub(super) node_rank: Option<u32>,
+    /// See [`Self::beside_nodes`].
+    pub(super) counts: Vec<u32>,
+    pub(super) in_blocks: bool,
     /// See [`Self::runs_on`].
     pub(super) real_cpus: Option<IdSet>,
     /// See [`Self::one_of`].
@@ -135,6 +139,22 @@ impl Step {
     #[must_use]
     pub fn rendezvous(mut self, address: Option<String>, port: Option<u16>) -> Self {
         self.rendezvous = (address, port);
+        self
+    }
+
+    /// Gives this node's place among those of the job, by their lowest ranks, if that is known.
+    #[must_use]
+    pub fn node_rank(mut self, place: Option<u32>) -> Self {
+        self.node_rank = place;
+        self
+    }
+
+    /// Says how many tasks the job's nodes have, and whether each tensor group is known to lie within
+    /// one of Slurm's blocks.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn beside_nodes(mut self, counts: Vec<u32>, in_blocks: bool) -> Self {
+        (self.counts, self.in_blocks) = (counts, in_blocks);
         self
     }
 

@@ -64,11 +64,13 @@ impl fmt::Display for TaskPlan {
 
 #[doc(hidden)]
 impl TaskPlan {
-    /// Makes it the plan of another rank in the same place.
-    pub fn renumber(&mut self, rank: Rank) {
+    /// Makes it the plan of another rank in the same place on its node.
+    pub fn renumber(&mut self, rank: Rank, node_rank: u32) {
         self.rank = rank;
-        if let Some(value) = self.env.get_mut("RANK") {
-            *value = Some(rank.to_string());
+        for (name, number) in
+            [("RANK", rank.0), ("PET_NODE_RANK", rank.0), ("NODE_RANK", node_rank)]
+        {
+            self.env.entry(name).and_modify(|value| *value = Some(number.to_string()));
         }
     }
 

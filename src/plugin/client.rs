@@ -22,9 +22,9 @@ use super::ffi::client as host;
 use super::ffi::{Call, Context};
 use super::node::ranks::{PMI2_MAP, PMIX_MAP};
 use super::request_variable::{self, Component, GPU_TOTAL, Origin, RANK_ZERO};
-use crate::assignment::leftovers;
+use crate::assignment::{containers, leftovers};
 use crate::config::Config;
-use crate::gpu_bind::{Cpus, Preset, Request, View};
+use crate::gpu_bind::{Cpus, Request, View};
 
 /// Where Slurm keeps `--gpu-topo` for the commands inside an allocation.
 const INHERITED_OPTION: &str = "_SLURM_SPANK_OPTION_topobind_gpu_topo";
@@ -51,10 +51,8 @@ struct State {
     /// Whether it was given for the component being parsed.
     option_is_fresh: bool,
     sent: Vec<Component>,
-    /// Whether some component's tasks must be told where rank 0 runs.
-    needs_rank_zero: bool,
-    /// The user's own `MASTER_ADDR`, of each component that has one and needs it.
-    given_addresses: Vec<String>,
+    /// For each component whose tasks must be told where the ranks run, the user's own `MASTER_ADDR`.
+    given_addresses: Vec<Option<String>>,
     grid: Option<StepGrid>,
 }
 
@@ -174,12 +172,8 @@ pub fn launch(call: &Call) {
         state.sent.iter_mut().for_each(|component| grid::remove_from(&mut component.request));
         host::set_var(request_variable::VARIABLE, Some(&request_variable::encode(&state.sent)));
     }
-    if nodes != Some(1) || state.sent.len() > 1 {
-        if state.needs_rank_zero {
-            rank_zero::send(call, &state.sent);
-        } else if let Some(address) = state.given_addresses.first() {
-            rank_zero::check(call, &state.sent, address);
-        }
+    if (nodes != Some(1) || state.sent.len() > 1) && !state.given_addresses.is_empty() {
+        rank_zero::send(call, &state.sent, &state.given_addresses);
     }
 }
 
@@ -220,7 +214,9 @@ impl State {
     /// The site's request, made to show each task as many GPUs as Slurm would.
     fn default_request(&self, given: &Given) -> Option<Request> {
         let mut request = self.default.clone()?;
-        if !given.allows_default() || visibility::has_hip_list(own_variable) {
+        // Such a container would see all that Slurm's own binding keeps from it.
+        let is_isolated = containers::clears_environment(&self.command(), &own_variable);
+        if !given.allows_default() || visibility::has_hip_list(own_variable) || is_isolated {
             return None;
         }
         request.gpus = given.implied;
@@ -229,8 +225,8 @@ impl State {
     }
 
     fn follow_grid(&mut self, request: &mut Option<Request>, given: &Given) {
-        let grid = request.as_ref().and_then(|request| request.or(&self.site_keys).grid());
-        let Some(grid) = grid.filter(|_| !self.runs_daemon()) else { return };
+        let whole = request.as_ref().map(|request| request.or(&self.site_keys));
+        let Some(whole) = whole.filter(|it| it.has_grid() && !self.runs_daemon()) else { return };
         let is_typed = match given.choice {
             Choice::Topo(_) => given.typed,
             _ => self.scan.has_option,
@@ -239,7 +235,7 @@ impl State {
         let is_het = !self.sent.is_empty()
             || host::arguments().iter().any(|word| word == ":")
             || groups.is_some_and(|groups| groups.contains([',', '-']));
-        self.grid = StepGrid::new(grid, is_typed, is_het, given);
+        self.grid = StepGrid::new(whole, is_typed, is_het, given);
         if self.grid.is_none() {
             grid::remove_from(request);
         }
@@ -247,13 +243,10 @@ impl State {
 
     fn note_need_for_rank_zero(&mut self, request: Option<&Request>, given: &Given) {
         let preset = request.and_then(|request| request.or(&self.site_keys).preset);
-        if preset != Some(Preset::Torch) || self.runs_daemon() {
+        let Some(preset) = preset.filter(|it| it.needs_rendezvous() && !self.runs_daemon()) else {
             return;
-        }
-        if let Some(address) = rank_zero::given(given.parsed()) {
-            return self.given_addresses.push(address);
-        }
-        self.needs_rank_zero = true;
+        };
+        self.given_addresses.push(rank_zero::given(given.parsed(), preset));
         let is_het = host::arguments().iter().any(|word| word == ":");
         if let Some(parsed) = given.parsed().filter(|it| is_het || it.get(c"het-group").is_some()) {
             rank_zero::export_late(parsed);
@@ -261,8 +254,12 @@ impl State {
     }
 
     fn runs_daemon(&self) -> bool {
-        let program = self.scan.operand.and_then(|word| host::arguments().into_iter().nth(word));
-        program.is_some_and(|program| daemons::includes(&program))
+        self.command().first().is_some_and(|program| daemons::includes(program))
+    }
+
+    /// The tasks' program and its arguments.
+    fn command(&self) -> Vec<String> {
+        self.scan.operand.map_or(Vec::new(), |word| host::arguments().split_off(word))
     }
 
     fn export(&self, given: &Given) {

@@ -3,12 +3,17 @@
 //! Slurm's own word on the binding reaches a task too late to prepare for it, and up to 25.05 not
 //! at all on a node with one task. The name begins with `SLURM_`, so it passes `--export=NONE`.
 
+use std::fmt;
+
 use crate::gpu_bind::Request;
+use crate::pmix_map::parse_task_counts;
 
 pub const VARIABLE: &str = "SLURM_TOPOBIND";
-/// Beside it, where a preset needs it: the address of rank 0's node. It is empty if `srun` could not
+/// Beside it, where a preset needs it: a [`NodeOrder`]. It is empty if `srun` could not
 /// tell, and has said so.
 pub(super) const RANK_ZERO: &str = "SLURM_TOPOBIND_RANK0";
+/// Set if each tensor group lies within one of Slurm's blocks.
+pub(super) const IN_BLOCKS: &str = "SLURM_TOPOBIND_BLOCKS";
 /// Slurm's `--gpus`, the only option under which the nodes may get different numbers of them.
 pub(super) const GPU_TOTAL: &str = "SLURM_TOPOBIND_GPUS";
 
@@ -80,6 +85,40 @@ pub fn decode(text: &str) -> Option<Vec<Component>> {
     // Ranks are dealt to the components in this order.
     components.sort_by_key(|component| component.group);
     Some(components)
+}
+
+/// Where the ranks of a step run, as far as their meeting needs it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct NodeOrder {
+    /// That of rank 0's node.
+    pub address: String,
+    /// That of each node, rising.
+    pub lowest_ranks: Vec<u32>,
+}
+
+impl NodeOrder {
+    pub(crate) fn read(text: &str) -> Self {
+        let (address, gaps) = text.split_once(' ').unwrap_or((text, ""));
+        let gaps = parse_task_counts(gaps).unwrap_or_default().into_iter();
+        let later = gaps.scan(0u32, |rank, gap| rank.checked_add(gap).inspect(|it| *rank = *it));
+        Self {
+            address: address.to_owned(),
+            lowest_ranks: std::iter::once(0).chain(later).collect(),
+        }
+    }
+}
+
+/// The address, and the gaps between the ranks as Slurm writes task counts, if those fit a variable.
+impl fmt::Display for NodeOrder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let gaps = Vec::from_iter(self.lowest_ranks.windows(2).map(|two| two[1] - two[0]));
+        let text = |run: &[u32]| match run {
+            [gap] => gap.to_string(),
+            _ => format!("{}(x{})", run[0], run.len()),
+        };
+        let gaps = Vec::from_iter(gaps.chunk_by(u32::eq).map(text)).join(",");
+        write!(f, "{} {}", self.address, if gaps.len() < 120 << 10 { &gaps } else { "" })
+    }
 }
 
 #[cfg(test)]

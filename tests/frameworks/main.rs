@@ -1,14 +1,16 @@
 //! Real PyTorch, Accelerate, Lightning, JAX, torchrun, Open MPI and MPICH, on the test cluster.
 //!
-//! The frameworks are their CPU builds, and all traffic stays on loopback. They take a while to
+//! The frameworks are their CPU builds, and all traffic stays on loopback or in network namespaces. They take a while to
 //! install, so `make test` leaves them to `make test-deployment`.
 
 use topobind_testkit::{cluster, common};
 
+mod containers;
 mod launchers;
 mod mpi;
 mod presets;
 mod recipes;
+mod shaped;
 
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};

@@ -57,7 +57,7 @@ fn accelerate_and_lightning_see_the_whole_job() {
         results(with_python(&cluster, &format!("{job} python {program}")))
     };
     assert_eq!(step("with_accelerate.py"), ["0 of 2: [0, 1]", "1 of 2: [0, 1]"]);
-    assert_eq!(step("with_lightning.py"), ["0 of 2: [0, 1]", "1 of 2: [0, 1]"]);
+    assert_eq!(step("with_lightning.py 2 1"), ["0 of 2: [0, 1]", "1 of 2: [0, 1]"]);
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod round_trips;
 mod same_as_slurm;
 mod slurm_codec;
 mod spellings;
+mod switches;
 
 use std::process::Command;
 

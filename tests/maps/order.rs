@@ -8,7 +8,7 @@ use topobind::pmix_map::grid::{Grid, Kept, Shape, even_counts};
 
 use crate::common::{Run, topobind};
 
-fn order(options: &str) -> Run {
+pub fn order(options: &str) -> Run {
     topobind(["map", "order"].into_iter().chain(options.split(' ')))
 }
 
@@ -17,7 +17,7 @@ fn grid(sides: &str) -> Grid {
 }
 
 /// The bytes that each node sends to others, and all the bytes sent, message by message.
-fn sent(sides: &[usize], traffic: &[u64], nodes: &[u32]) -> (Vec<u64>, u64) {
+pub fn sent(sides: &[usize], traffic: &[u64], nodes: &[u32]) -> (Vec<u64>, u64) {
     let (mut off, mut all) = (vec![0; *nodes.iter().max().unwrap() as usize + 1], 0);
     for rank in 0..nodes.len() {
         for (axis, &side) in sides.iter().enumerate().filter(|(_, side)| **side > 1) {
@@ -34,7 +34,7 @@ fn sent(sides: &[usize], traffic: &[u64], nodes: &[u32]) -> (Vec<u64>, u64) {
     (off, all)
 }
 
-fn nodes_of(report: &Value) -> Vec<u32> {
+pub fn nodes_of(report: &Value) -> Vec<u32> {
     serde_json::from_value(report["rank_to_node"].clone()).unwrap()
 }
 
@@ -66,16 +66,18 @@ fn a_tie_keeps_the_block_layout() {
     // Rows of four and squares of 2x2 both cut half of the links of this torus.
     assert_eq!(order("--grid 4x4 -N4").exits(0).stdout, "(vector,(0,4,4))\n");
     assert_eq!(order("--grid 1x1 -N1").exits(0).stdout, "(vector,(0,1,1))\n");
-    assert_eq!(grid("4x4").for_slurm(&[4; 4], &[], false), Err(Kept::NoGain));
+    assert_eq!(grid("4x4").for_slurm(&[4; 4], &[]), Err(Kept::NoGain));
 }
 
 #[test]
 fn a_layout_that_slurm_could_not_carry_is_not_offered() {
-    assert!(grid("8x8x8").for_slurm(&[8; 64], &[], true).is_ok());
-    assert!(grid("16x16x16").for_slurm(&[8; 512], &[], false).is_ok());
-    let too_long = grid("16x16x16").for_slurm(&[8; 512], &[], true);
+    let carried = |sides, nodes, pmi_limit| {
+        Kept::check_size(&grid(sides).for_slurm(&vec![8; nodes], &[]).unwrap(), pmi_limit)
+    };
+    assert!(carried("8x8x8", 64, true).is_ok() && carried("16x16x16", 512, false).is_ok());
+    let too_long = carried("16x16x16", 512, true);
     assert!(matches!(too_long, Err(Kept::TooLong { limit: 1023, .. })), "{too_long:?}");
-    let too_slow = grid("128x128x32").for_slurm(&[8; 65_536], &[], false).err();
+    let too_slow = carried("128x128x32", 65_536, false).err();
     assert!(matches!(too_slow, Some(Kept::TooSlow { nodes: 65_536, .. })), "{too_slow:?}");
 }
 
@@ -106,35 +108,6 @@ fn best_box(sides: &[usize], traffic: &[u64], ranks: usize) -> Option<f64> {
 
 proptest! {
     #[test]
-    fn a_steps_layout_is_worse_than_block_order_at_no_level(
-        sides in prop::collection::vec(2..=6usize, 2..=3),
-        per_node in 2..=8u32,
-        per_leaf in 1..=5u32,
-        is_scattered: bool,
-    ) {
-        let ranks = sides.iter().product::<usize>() as u32;
-        let nodes = ranks.div_ceil(per_node);
-        let counts = even_counts(ranks, nodes);
-        let leaf = |node| if is_scattered { node % per_leaf } else { node / per_leaf };
-        let leaves: Vec<u32> = (0..nodes).map(leaf).collect();
-        let levels = [leaves.clone(), leaves.iter().map(|leaf| leaf / 2).collect()];
-        let text = Vec::from_iter(sides.iter().map(usize::to_string)).join("x");
-        let map = match grid(&text).for_slurm(&counts, &levels, false) {
-            Err(Kept::NoGain) => return Ok(()),
-            found => found.unwrap(),
-        };
-        prop_assert_eq!((&map.task_counts(), map.node_of(0)), (&counts, Some(0)));
-        for level in &levels {
-            let [ours, blocks] = [&map, &ProcessMap::block(&counts).unwrap()].map(|map| {
-                let switches = Vec::from_iter(map.iter().map(|node| level[node as usize]));
-                sent(&sides, &[1; 3], &switches).0
-            });
-            prop_assert!(ours.iter().sum::<u64>() <= blocks.iter().sum());
-            prop_assert!(ours.iter().max() <= blocks.iter().max());
-        }
-    }
-
-    #[test]
     fn under_a_frameworks_preset_no_more_of_the_last_dimension_is_cut_than_in_block_order(
         sides in prop::collection::vec(prop::sample::select(&[1usize, 2, 3, 4, 8, 16][..]), 2..=3),
         preset in prop::sample::select(&["torch", "jax"][..]),
@@ -144,7 +117,7 @@ proptest! {
         let counts = even_counts(ranks, ranks.div_ceil(per_node));
         let text = Vec::from_iter(sides.iter().map(usize::to_string)).join("x");
         let request: Request = format!("topo:for={preset}:grid={text}").parse().unwrap();
-        let ours = request.grid().unwrap().order(&counts).unwrap().map;
+        let ours = request.grid(ranks.into()).unwrap().unwrap().order(&counts, &[]).unwrap().map;
         let mut last = vec![0; sides.len()];
         last[sides.len() - 1] = 1;
         let [ours, blocks] = [ours, ProcessMap::block(&counts).unwrap()]
@@ -168,13 +141,13 @@ proptest! {
         let text = |numbers: Vec<String>| numbers.join("x");
         let shape = Shape::sides(&text(sides.iter().map(usize::to_string).collect())).unwrap();
         let bytes = Shape::traffic(&text(traffic.iter().map(u64::to_string).collect())).unwrap();
-        let order = Grid::new(shape, Some(bytes)).unwrap().order(&counts).unwrap();
+        let order = Grid::new(shape, Some(bytes)).unwrap().order(&counts, &[]).unwrap();
         prop_assert_eq!(&order.map.task_counts(), &counts);
 
         let block = ProcessMap::block(&counts).unwrap();
         let [(ours, all), (blocks, _)] = [&order.map, &block].map(|map| sent(&sides, &traffic, &map.to_nodes()));
         let share = |off: &[u64]| off.iter().sum::<u64>() as f64 / all.max(1) as f64;
-        prop_assert_eq!((order.off_node, order.block_off_node), (share(&ours), share(&blocks)));
+        prop_assert_eq!((order.crossings[0].ours, order.crossings[0].block), (share(&ours), share(&blocks)));
         prop_assert!(ours.iter().max() <= blocks.iter().max());
         prop_assert!(share(&ours) < share(&blocks) || order.map == block);
         if counts.iter().all(|count| *count == per_node) && let Some(each) = best_box(&sides, &traffic, per_node as usize) {

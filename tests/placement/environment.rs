@@ -64,7 +64,7 @@ fn nvidia_keeps_only_the_cuda_variable_in_bus_order() {
         "ROCR_VISIBLE_DEVICES": null, "HIP_VISIBLE_DEVICES": null, "GPU_DEVICE_ORDINAL": null,
         "TOPOBIND_GPUS": "0,3", "TOPOBIND_DEVICES": "0,1",
         "TOPOBIND_PCI": "0000:06:00.0,0000:0b:00.0", "TOPOBIND_NIC": "mlx5_0,mlx5_1",
-        "TOPOBIND_CPUS": "0-9", "TOPOBIND_NUMA": "0",
+        "TOPOBIND_CPUS": "0-9", "TOPOBIND_CORES": "10", "TOPOBIND_NUMA": "0",
     });
     assert_eq!(json!(task.env), expected);
 }

@@ -126,8 +126,11 @@ fn the_order_within_every_built_in_machine_equals_brute_force() {
     for name in BUILTIN_NAMES {
         let node = builtin(name);
         // Of 64 partitions, eight from four GPUs.
-        let gpus =
-            if node.gpus().len() > 8 { vec![0, 1, 2, 8, 9, 32, 33, 40] } else { eight.clone() };
+        let gpus = if node.gpus().len() > 8 {
+            vec![0, 1, 2, 8, 9, 32, 33, 40]
+        } else {
+            eight[..node.gpus().len()].to_vec()
+        };
         for (size, job) in [
             (1, (&[2, 2, 2][..], &[1, 1, 1][..], &eight[..])),
             (1, (&[2, 4], &[20, 1], &eight)),
@@ -141,7 +144,9 @@ fn the_order_within_every_built_in_machine_equals_brute_force() {
             (2, (&[2, 2], &[5, 1], &eight[..4])),
             (2, (&[3], &[1], &eight[..3])),
         ] {
-            equals_brute_force(&node, &gpus, size, job);
+            if size * job.2.len() <= gpus.len() {
+                equals_brute_force(&node, &gpus, size, job);
+            }
         }
     }
 }

@@ -17,5 +17,6 @@ mod reference;
 mod request;
 mod scale;
 mod show;
+mod training;
 mod whole_machines;
 mod whole_rank;

@@ -251,3 +251,31 @@ fn any_number_of_63_partitions_comes_from_as_few_packages_as_can_be() {
         }
     }
 }
+
+/// Jülich's table for JEDI, and the `nvidia-smi` tables in reports on GB200 trays and the DGX B200.
+#[test]
+fn todays_machines_have_their_published_cores_links_and_adapters() {
+    for (name, gbps, cores, ports) in [
+        ("gh200-4", 150.0, "0-71 72-143 144-215 216-287", "0 1 2 3"),
+        ("gb200-4", 900.0, "0-35 36-71 72-107 108-143", "0 1 2 3"),
+        (
+            "dgx-b200",
+            900.0,
+            "0-13,112-125 14-27,126-139 28-41,140-153 42-55,154-167 56-69,168-181",
+            "4 7 8 9 10 13 14 15",
+        ),
+    ] {
+        let node = builtin(name);
+        assert_eq!(node.link(GpuIndex(0), GpuIndex(3)).gbps, gbps, "{name}");
+        let all: IdSet = node.numa().iter().flat_map(|numa| numa.cpus.iter()).collect();
+        let planned = plan(&node, "topo:for=mpi", vec![all; node.gpus().len()]);
+        let column = |text: &dyn Fn(&topobind::gpu_bind::TaskPlan) -> String| {
+            Vec::from_iter(planned.tasks.iter().map(text)).join(" ")
+        };
+        assert!(column(&|task| task.cpus.to_string()).starts_with(cores), "{name}: {planned:?}");
+        assert_eq!(column(&|task| task.ports[0].replace("mlx5_", "").replace(":1", "")), ports);
+        assert!(
+            planned.tasks.iter().all(|task| task.numa.len() == 1 && task.remote_gpus.is_empty())
+        );
+    }
+}

@@ -48,7 +48,7 @@ fn a_mistake_is_one_line_that_lists_what_is_legal() {
     for (text, message) in [
         (
             "topo:gpu=2",
-            r#"unknown key "gpu" in "topo:gpu=2" (keys: gpus, view, env, cpus, weights, verbose, for, cores, mem, nic, grid, traffic)"#,
+            r#"unknown key "gpu" in "topo:gpu=2" (keys: gpus, view, env, cpus, weights, verbose, for, cores, mem, nic, omp, grid, traffic, tp, cp, ep, pp)"#,
         ),
         (
             "none,topo:env=ze",

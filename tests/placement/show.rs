@@ -54,7 +54,7 @@ fn each_mistake_is_caught_from_the_kernel_and_the_variables() {
 #[test]
 fn two_ranks_on_one_core_are_both_told() {
     let shell = Shell::new();
-    let rank = "ROCR_VISIBLE_DEVICES=4 LOCAL_WORLD_SIZE=3 LOCAL_RANK";
+    let rank = "SLURM_CPUS_PER_TASK=1 ROCR_VISIBLE_DEVICES=4 LOCAL_WORLD_SIZE=3 LOCAL_RANK";
     let run = shell.run(&format!(
         "cpus=(0-1 2 1)
          for r in 0 1 2; do {rank}=$r taskset -c ${{cpus[r]}} $T show $MI --wait 600 & done >lines

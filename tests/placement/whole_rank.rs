@@ -39,7 +39,7 @@ fn presets_stand_for_their_keys_and_keys_beside_them_win() {
 #[test]
 fn a_bad_value_is_refused_with_the_legal_ones() {
     for (keys, legal) in [
-        ("for=tf", "(values: mpi, torch, jax)"),
+        ("for=tf", "(values: mpi, torch, jax, torchrun)"),
         ("cores=0", "(values: auto, 1 to 8192)"),
         ("mem=local", "(values: keep, preferred, bind)"),
         ("nic=mlx5_0", "(values: keep, near)"),

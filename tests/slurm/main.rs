@@ -21,6 +21,7 @@ mod rank_zero;
 mod same_as_exec;
 mod site_default;
 mod spellings;
+mod training;
 mod twins;
 mod whole_rank;
 

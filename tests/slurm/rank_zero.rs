@@ -12,12 +12,17 @@ fn three_nodes(setup: Setup) -> Cluster {
     setup.nodes(3).env("PREPARE", addresses).start()
 }
 
-/// Gives the node of rank 0.
+/// The nodes must also be numbered by their lowest ranks. Gives the node of rank 0.
 #[track_caller]
 fn all_meet_at_rank_zero(cluster: &Cluster, script: &str) -> String {
     let tasks = cluster.tasks(script);
     let node = tasks[0].env["SLURMD_NODENAME"].clone();
+    let mut nodes = Vec::new();
     for (rank, task) in tasks.iter().enumerate() {
+        let own = &task.env["SLURMD_NODENAME"];
+        nodes.extend((!nodes.contains(&own)).then_some(own));
+        let node_rank = nodes.iter().position(|node| *node == own).map(|it| it.to_string());
+        assert_eq!(task.var("NODE_RANK"), node_rank.as_deref(), "{script}: {tasks:?}");
         let found = ["MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"].map(|name| task.var(name));
         let (address, port) = (node.replace('n', "n10"), &tasks[0].env["MASTER_PORT"]);
         let expected = [address, port.clone(), rank.to_string(), tasks.len().to_string()];

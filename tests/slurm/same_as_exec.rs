@@ -41,18 +41,19 @@ struct Case {
 fn cases() -> impl Strategy<Value = Case> {
     let one_of = |words: &'static str| select(Vec::from_iter(words.split('|')));
     let keys = [
-        "|:for=mpi|:for=torch|:for=jax",
+        "|:for=mpi|:for=torch|:for=jax|:for=torchrun",
         // Without either key, `exec` has cores=auto.
         ":cpus=keep|:cpus=near|:cores=auto|:cores=2",
         "||:view=all|:view=own",
         "||:env=hip|:env=cuda",
         "|:mem=preferred|:mem=bind",
         "|:nic=near",
+        "|:omp=threads",
         "||:gpus=1",
         "||:weights=link-type",
     ];
     let environment = one_of(
-        "||MASTER_ADDR=mine|FI_CXI_DEVICE_NAME=cxi1,cxi2|UCX_NET_DEVICES=mlx5_3:1,mlx5_9:1|\
+        "||MASTER_ADDR=mine|OMP_NUM_THREADS=3|FI_CXI_DEVICE_NAME=cxi1,cxi2|UCX_NET_DEVICES=mlx5_3:1,mlx5_9:1|\
          CUDA_DEVICE_ORDER=PCI_BUS_ID|TOPOBIND_GPUS=3 TOPOBIND_ADDED=RANK RANK=9",
     );
     let options = one_of("||-m block:block|--mem-bind=none");
@@ -77,6 +78,7 @@ fn assert_same(cluster: &Cluster, machine: &str, case: &Case) {
         let [plugin, exec] = ["plugin", "exec"].map(|way| {
             let text =
                 std::fs::read_to_string(cluster.dir().join(format!("{way}.{rank}"))).unwrap();
+            let text = text.replace("TOPOBIND_PROCESS_MAP ", "");
             let pairs = text.lines().filter_map(|line| line.split_once('='));
             let compared = pairs.filter(|it| !NOT_COMPARED.iter().any(|end| it.0.ends_with(end)));
             BTreeMap::from_iter(compared.map(|(name, value)| (name.to_owned(), value.to_owned())))

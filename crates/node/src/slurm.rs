@@ -8,6 +8,6 @@ pub mod job;
 pub mod plugstack;
 pub mod pmix;
 pub mod release;
-mod resources;
+pub mod resources;
 pub mod scontrol;
 pub mod switches;

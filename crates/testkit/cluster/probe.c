@@ -17,8 +17,16 @@ static const char *const SHOWN[] = {
 	"SLURM_PROCID=", "SLURM_LOCALID=", "SLURM_NODEID=", "SLURMD_NODENAME=", "SLURM_STEP_GPUS=",
 	"SLURM_GPUS_ON_NODE=", "SLURM_CPU_BIND_LIST=", "TOPOBIND_", "ROCR_", "HIP_", "CUDA_",
 	"GPU_DEVICE_ORDINAL=", "OTHER_PLUGIN=", "RANK=", "WORLD_SIZE=", "MASTER_", "UCX_NET_DEVICES=",
-	"LOCAL_RANK=", "LOCAL_WORLD_SIZE=", "JAX_",
+	"LOCAL_RANK=", "LOCAL_WORLD_SIZE=", "JAX_", "NODE_RANK=", "PET_", "OMP_",
 };
+
+/* srun mixes the lines of its tasks if they are longer than 1,024 bytes. */
+static const char LEFT_OUT[] = "TOPOBIND_VARIABLES=";
+
+static int begins(const char *text, const char *start)
+{
+	return strncmp(text, start, strlen(start)) == 0;
+}
 
 int main(void)
 {
@@ -49,7 +57,7 @@ int main(void)
 
 	for (char **entry = environ; *entry; entry++)
 		for (size_t i = 0; i < sizeof SHOWN / sizeof *SHOWN; i++)
-			if (strncmp(*entry, SHOWN[i], strlen(SHOWN[i])) == 0)
+			if (begins(*entry, SHOWN[i]) && !begins(*entry, LEFT_OUT))
 				printf("\t%.*s", (int)MIN(strcspn(*entry, "\t\n"), LONGEST), *entry);
 	printf("\n");
 	return 0;

@@ -13,8 +13,9 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use cpus::Cpus;
+use rendezvous::Rendezvous;
 use topobind::assignment::{self, Assignment};
-use topobind::gpu_bind::{self, Cores, LauncherOptions, Preset, Rank, Request, Step};
+use topobind::gpu_bind::{self, Cores, LauncherOptions, Preset, Rank, Request, Shape, Step};
 use topobind_node::sys::interfaces;
 use topobind_node::sys::placement::{self, MemoryPolicy};
 use topobind_node::sys::store::{self, Store};
@@ -127,15 +128,17 @@ impl Placer<'_> {
         let (step, own) = if let Some(cause) = self.divided_already(&seen, &gpus) {
             warn_once(place, &format!("each rank keeps its GPUs and CPUs: {cause}"));
             self.keep_cpus();
-            (self.request.gpus, self.request.grid) = (Some(gpus.len()), None);
+            self.request.gpus = Some(gpus.len());
+            self.request.remove_grid();
             let alone = step.one_of(place.local_rank as usize, place.local_size as usize);
             (alone.task(Rank(0), cpus.own.clone()), 0)
         } else {
             (self.with_all_ranks(step, &cpus), place.local_rank as usize)
         };
-        let is_torch = self.request.preset == Some(Preset::Torch);
-        let (address, port) = if is_torch { rendezvous::find(place) } else { (None, None) };
-        let size = place.size.or(self.request.grid().map(|grid| grid.ranks()));
+        let meets = self.request.preset.is_some_and(Preset::needs_rendezvous);
+        let Rendezvous { address, port, node_rank } =
+            meets.then(|| rendezvous::find(place)).unwrap_or_default();
+        let size = place.size.or(self.request.grid.map(|sides| sides.numbers().iter().product()));
         let step = step.job_tasks(size.unwrap_or(0).max(place.local_size));
         let step = step.environment(own_variable).rendezvous(address, port);
         let step = step.interfaces(interfaces::for_tcp());
@@ -144,11 +147,12 @@ impl Placer<'_> {
         plan.notes.iter().chain(&plan.advice).for_each(|note| warn_once(place, note));
         let rank = Rank(place.rank.unwrap_or(place.local_rank));
         let mut assignment = Assignment::new(&plan, own, &own_variable);
-        assignment.renumber(rank);
+        assignment.renumber(rank, || node_rank);
         if *place.launcher == SLURM {
             assignment.variables.extend(assignment::slurm_cpu_variables(&plan));
         }
         self.fit_to_launcher(&mut assignment);
+        assignment.pass_into_container(&program.get_program().to_string_lossy(), &own_variable);
         let applied = assignment.apply(&mut |name, value| {
             match value {
                 Some(value) => program.env(name, value),
@@ -225,7 +229,8 @@ impl Placer<'_> {
         if *self.place.launcher == SLURM && listed.len() == self.place.local_size as usize {
             listed.into_iter().map(Rank).collect()
         } else {
-            if self.request.grid().is_some_and(|grid| grid.ranks() > self.place.local_size) {
+            let ranks = |sides: Shape| sides.numbers().iter().product::<u32>();
+            if self.request.grid.is_some_and(|sides| ranks(sides) > self.place.local_size) {
                 let name = self.place.launcher.name;
                 let text = format!("grid= takes a node's ranks for consecutive: {name} lists none");
                 warn_once(self.place, &text);

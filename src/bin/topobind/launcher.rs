@@ -97,7 +97,7 @@ impl Process {
     }
 
     /// Process 1 is left out: in a container of this rank's own, it only stands for the rank.
-    fn ancestors() -> impl Iterator<Item = Self> {
+    pub fn ancestors() -> impl Iterator<Item = Self> {
         let visible = |pid: i32| (pid > 1).then(|| Self::new(pid));
         let parent = visible(std::os::unix::process::parent_id() as i32);
         std::iter::successors(parent, move |child| visible(child.stat()?.ppid))
@@ -200,6 +200,16 @@ impl Launcher {
     /// Whether it gives its ranks PyTorch's own variables, with the place where they meet.
     pub fn sets_torch_variables(&self) -> bool {
         self.local_rank == TORCHRUN.local_rank
+    }
+
+    /// This node's place among those of the job, if the launcher says so.
+    pub fn node_rank(&self) -> Option<u32> {
+        match *self {
+            TORCHRUN => number("GROUP_RANK").ok(),
+            DEEPSPEED => number("CROSS_RANK").ok(),
+            PALS => number("PALS_NODEID").ok(),
+            _ => None,
+        }
     }
 
     fn local_ranks(&self) -> Result<u32, Failure> {

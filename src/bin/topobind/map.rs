@@ -40,7 +40,7 @@ enum Command {
     Check(check::Args),
     /// Write a host file with which `srun --distribution=arbitrary` makes a map's layout
     Hostfile(hostfile::Args),
-    /// Make the map that keeps most of a grid's traffic within nodes
+    /// Make the map that keeps most of a grid's traffic within nodes and switches
     Order(order::Args),
 }
 

@@ -38,9 +38,10 @@ pub struct Args {
 
     /// The binding, as after srun's --gpu-bind=
     ///
-    /// topo[:key=value]..., with the keys for=mpi|torch|jax, gpus=N, view=own|all,
+    /// topo[:key=value]..., with the keys for=mpi|torch|torchrun|jax, gpus=N, view=own|all,
     /// env=auto|rocr|hip|cuda, cores=N|auto, cpus=keep|near, mem=keep|preferred|bind,
-    /// nic=keep|near, grid=AxBxC, traffic=AxBxC and weights=bandwidth|link-type.
+    /// nic=keep|near, omp=keep|threads, tp=N, cp=N, ep=N, pp=N,
+    /// grid=AxBxC, traffic=AxBxC and weights=bandwidth|link-type.
     #[arg(long, alias = "gpu-bind", value_name = "BINDING", default_value = "topo")]
     bind: String,
 

@@ -1,11 +1,13 @@
 //! `topobind show`: what this process really has, by the kernel and its variables.
 
+mod changes;
 mod peers;
 mod problems;
 
 use std::fmt;
 use std::time::Duration;
 
+use peers::Peer;
 use problems::Problem;
 use serde::Serialize;
 use topobind::gpu_bind;
@@ -28,7 +30,7 @@ pub struct Args {
     #[command(flatten)]
     node: NodeArgs,
 
-    /// How long to wait for the node's other ranks, to compare their CPUs with this one's
+    /// How long to wait for the node's other ranks, to compare their CPUs and GPUs with this one's
     #[arg(long, value_name = "SECONDS", default_value_t = 2)]
     #[arg(value_parser = clap::value_parser!(u64).range(..=3600))]
     wait: u64,
@@ -47,7 +49,7 @@ struct Report {
     numa: Vec<u32>,
     memory: &'static str,
     memory_nodes: Vec<u32>,
-    /// Its own: all that it sees, unless `TOPOBIND_DEVICES` picks some of those.
+    /// Its own: all that it sees, unless `TOPOBIND_DEVICES` or PyTorch's `LOCAL_RANK` picks some of those.
     gpus: Vec<GpuIndex>,
     /// All that it sees, in the runtime's order.
     visible: Vec<GpuIndex>,
@@ -59,10 +61,6 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
     let place = Place::find()?;
     let cpus = placement::affinity(0)
         .map_err(|error| Failure::untested(format!("cannot read the CPU affinity: {error}")))?;
-    let peers = match &place {
-        Some(place) => peers::cpus(place, &cpus, Duration::from_secs(args.wait)),
-        None => Vec::new(),
-    };
     let (node, _) = args.node.load_running()?;
     if place.as_ref().is_none_or(|place| place.local_rank == 0) {
         node.notes().iter().for_each(|note| log::warn!("{note}"));
@@ -70,7 +68,13 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
 
     let seen = Visibility::here(&node);
     let mut report = Report::of(&node, &seen, place.as_ref(), cpus);
-    report.problems = problems::find(&node, &seen, &report, &peers);
+    let own = Peer { cpus: report.cpus.clone(), gpus: report.gpus.clone() };
+    let gpus_of = |var: &dyn Fn(&str) -> Option<String>| {
+        own_gpus(&seen.shown_by_all(var), place.as_ref(), var)
+    };
+    let patience = Duration::from_secs(args.wait);
+    let peers = place.iter().flat_map(|place| peers::find(place, &own, patience, &gpus_of));
+    report.problems = problems::find(&node, &seen, &report, place.as_ref(), &Vec::from_iter(peers));
     // One line in one write, so that the lines of many ranks do not mix.
     output::line(if args.json { serde_json::to_string(&report)? } else { report.to_string() })?;
     Ok(if report.problems.is_empty() { Exit::Done } else { Exit::Bad })
@@ -95,7 +99,7 @@ impl Report {
             cpus,
             memory,
             memory_nodes: nodes.iter().collect(),
-            gpus: own_gpus(&visible).unwrap_or_else(|| visible.clone()),
+            gpus: own_gpus(&visible, place, &own_variable),
             visible,
             nic: ADAPTER_LISTS.into_iter().filter_map(own_variable).find(|list| !list.is_empty()),
             problems: Vec::new(),
@@ -103,13 +107,18 @@ impl Report {
     }
 }
 
-/// The GPUs at the ordinals that the program is told to use, if all of those exist.
-fn own_gpus(visible: &[GpuIndex]) -> Option<Vec<GpuIndex>> {
-    let ordinals = own_variable("TOPOBIND_DEVICES")?;
-    ordinals
-        .split(',')
-        .map(|ordinal| visible.get(ordinal.parse::<usize>().ok()?).copied())
-        .collect()
+/// The GPUs at the ordinals that a program with these variables is told to use, or all that it sees.
+fn own_gpus(
+    visible: &[GpuIndex],
+    place: Option<&Place>,
+    var: &dyn Fn(&str) -> Option<String>,
+) -> Vec<GpuIndex> {
+    let of_torch =
+        place.is_some_and(|place| place.launcher.sets_torch_variables() && place.local_size > 1);
+    let ordinals = var("TOPOBIND_DEVICES").filter(|_| !changes::is_outer_placement(place));
+    let ordinals = ordinals.or_else(|| var("LOCAL_RANK").filter(|_| of_torch));
+    let at = |ordinal: &str| visible.get(ordinal.parse::<usize>().ok()?).copied();
+    ordinals.and_then(|list| list.split(',').map(at).collect()).unwrap_or_else(|| visible.to_vec())
 }
 
 /// Items between commas, or "none".

@@ -43,15 +43,14 @@ fn leading_words(release: Release) -> usize {
     }
 }
 
-pub(crate) struct Node {
-    pub name: String,
-    /// That by which Slurm reaches it.
-    pub address: String,
+pub(crate) struct StepLayout {
+    /// Each with its lowest rank.
+    pub nodes: Vec<(String, u32)>,
+    pub tasks: u32,
 }
 
-/// The node of a step's task 0. `component` is for a het step
-/// within one job. It blocks for as long as the controller takes.
-pub(crate) fn rank_zero(job: u32, step: u32, component: Option<u32>) -> Result<Node, String> {
+/// `component` is for a het step within one job. It blocks for as long as the controller takes.
+pub(crate) fn of_step(job: u32, step: u32, component: Option<u32>) -> Result<StepLayout, String> {
     type Get = unsafe extern "C" fn(*const c_void) -> *const usize;
     let release = super::release().ok_or("this release of Slurm is unknown")?;
     // SAFETY: it takes a pointer to a step's id and returns one to a layout, in every release.
@@ -63,21 +62,22 @@ pub(crate) fn rank_zero(job: u32, step: u32, component: Option<u32>) -> Result<N
 
     // SAFETY: the id and the layout are read as this release declares them. Each node has a count,
     // and as many ranks. The layout is left to the end of the process.
-    let (nodes, first) = unsafe {
+    let (nodes, lowest, tasks) = unsafe {
         let start = get((&raw const id).byte_add(skipped).cast());
         if start.is_null() {
             return Err("Slurm's controller gave no layout of the step".to_owned());
         }
         let layout = &*start.add(leading_words(release)).cast::<Layout>();
-        let has_rank_zero = |node: &usize| {
-            (0..usize::from(*layout.task_counts.add(*node)))
-                .any(|task| *(*layout.ranks.add(*node)).add(task) == 0)
+        let lowest = |node: usize| {
+            let tasks = 0..usize::from(*layout.task_counts.add(node));
+            tasks.map(|task| *(*layout.ranks.add(node)).add(task)).min()
         };
-        (text(layout.node_list), (0..layout.node_count as usize).find(has_rank_zero))
+        let lowest = Vec::from_iter((0..layout.node_count as usize).map(lowest));
+        (text(layout.node_list), lowest, layout.task_count)
     };
     let nodes = hostlist::expand(&nodes.unwrap_or_default()).unwrap_or_default();
-    let node = first.and_then(|first| nodes.get(first)).ok_or("the step's layout has no rank 0")?;
-    Ok(Node { name: node.clone(), address: address(node).unwrap_or_else(|| node.clone()) })
+    let nodes = nodes.into_iter().zip(lowest).filter_map(|(node, lowest)| Some((node, lowest?)));
+    Ok(StepLayout { nodes: nodes.collect(), tasks })
 }
 
 /// A node's `NodeAddr`, if slurm.conf gives it. The symbols are exported, but are no public interface.

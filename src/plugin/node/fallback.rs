@@ -3,7 +3,8 @@
 
 use std::ops::Range;
 
-use topobind_node::topology::Vendor;
+use topobind_node::sys::placement;
+use topobind_node::topology::{Vendor, visibility};
 
 use super::ranks::LocalRanks;
 use super::settings::Settings;
@@ -70,25 +71,36 @@ impl<'a> Fallback<'a> {
         };
         let shown = if self.is_narrowed { self.own.clone() } else { 0..variables.count() };
         let stale = leftovers::ours(&|name| self.call.var(name));
-        self.set(
-            variables.part(shown, vendor.filter(|_| !self.is_default)).into_iter().chain(stale),
-        );
+        let lists = variables.part(shown, vendor.filter(|_| !self.is_default));
+        self.apply(&Self::assignment(lists.into_iter().chain(stale)));
     }
 
-    /// Gives the task its place in the job, where its preset has variables for that.
+    /// Gives the task the variables that its program may rely on, such as its place in the job.
     pub(super) fn add_preset(&self) {
-        let Some((Request { preset: Some(preset), .. }, step)) = &self.task else { return };
+        let Some((request, step)) = &self.task else { return };
+        if self.is_default && request.preset.is_none() {
+            return;
+        }
         let ordinals = if self.is_narrowed { 0..self.own.len() } else { self.own.clone() };
         let devices = Vec::from_iter(ordinals.map(|it| it.to_string())).join(",");
-        let mut variables =
-            gpu_bind::variables_alone(*preset, step, Some(devices).filter(|it| !it.is_empty()));
-        variables.remove("TOPOBIND_DEVICES");
-        self.set(variables);
+        let cpus = placement::affinity(0).unwrap_or_default();
+        let node = self.saved.prepared.as_ref().map(|prepared| &prepared.node.topology);
+        let cores = node.map_or(cpus.len(), |node| gpu_bind::core_count(node, &cpus));
+        let own = gpu_bind::variables_alone(request, step, devices, cores);
+        // A container needs the lists of GPUs that the task has by now, too.
+        let var = |name: &str| self.call.var(name);
+        let lists = visibility::ours_to_set().into_iter().map(|name| (name, var(name)));
+        let mut assignment = Self::assignment(lists.chain(own));
+        assignment.pass_into_container(&self.call.program().unwrap_or_default(), &var);
+        self.apply(&assignment);
     }
 
-    fn set(&self, variables: impl IntoIterator<Item = (&'static str, Option<String>)>) {
-        let variables = variables.into_iter().map(|(name, value)| (name.to_owned(), value));
-        let assignment = Assignment { variables: variables.collect(), ..Assignment::default() };
+    fn assignment(variables: impl Iterator<Item = (&'static str, Option<String>)>) -> Assignment {
+        let variables = variables.map(|(name, value)| (name.to_owned(), value));
+        Assignment { variables: variables.collect(), ..Assignment::default() }
+    }
+
+    fn apply(&self, assignment: &Assignment) {
         // With neither CPUs nor memory in it, the kernel has nothing to refuse.
         let _ = assignment.apply(&mut |name, value| self.call.set_var(name, value));
     }

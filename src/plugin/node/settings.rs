@@ -1,6 +1,8 @@
 //! What holds for a node's tasks, with or without a plan: the request after all precedence, and
 //! where the ranks meet.
 
+use std::collections::BTreeSet;
+
 use topobind_node::slurm::release::Release;
 
 use super::ranks::{self, LocalRanks};
@@ -30,8 +32,6 @@ impl Settings<'_> {
         }
         // Slurm reports its masks before they are moved.
         asked.verbose |= call.var("SLURM_CPU_BIND_VERBOSE").is_some_and(|word| word == "verbose");
-        let counts =
-            call.var("SLURM_STEP_TASKS_PER_NODE").and_then(|it| parse_task_counts(&it).ok());
         // Slurm may divide `--gpus` unevenly, and all nodes must come to the same result.
         let even_share =
             self.saved.gpu_total.zip(call.nodes()).map(|(all, nodes)| all / nodes.max(1));
@@ -43,22 +43,52 @@ impl Settings<'_> {
             gpus_per_task: component.per_task.filter(|each| each.saturating_mul(tasks) <= gpus),
             cpu_bind: component.cpu_bind,
             mem_bind: call.var("SLURM_MEM_BIND_TYPE").is_some_and(|kind| !kind.is_empty()),
-            most_tasks: counts.into_iter().flatten().max().map_or(tasks, |most| most as usize),
+            most_tasks: self.counts().into_iter().max().map_or(tasks, |most| most as usize),
             fewest_gpus: if self.saved.variables.names_mig() {
                 1
             } else {
                 even_share.map_or(gpus, |share| share as usize)
             },
         };
-        Some(asked.resolve(is_default, &self.saved.site_keys, options))
+        let mut request = asked.resolve(is_default, &self.saved.site_keys, options);
+        // Nodes with different numbers of GPUs have kept `srun` from counting torchrun's workers.
+        let workers =
+            request.gpus.unwrap_or(gpus / tasks.max(1)) as u64 * u64::from(self.ranks.tasks);
+        if request.preset == Some(Preset::Torchrun)
+            && request.grid(workers).is_some_and(|it| it.is_err())
+        {
+            request.remove_grid();
+        }
+        Some(request)
+    }
+
+    /// The tasks of each node.
+    fn counts(&self) -> Vec<u32> {
+        let text = self.call.var("SLURM_STEP_TASKS_PER_NODE");
+        text.and_then(|it| parse_task_counts(&it).ok()).unwrap_or_default()
+    }
+
+    /// This node's place among those of the step, by their lowest ranks.
+    pub(super) fn node_rank(&self) -> Option<u32> {
+        let own = *self.ranks.ranks.first()?;
+        let sent =
+            self.saved.node_order.as_ref().and_then(|it| it.lowest_ranks.binary_search(&own).ok());
+        let by_map = || {
+            let map = self.saved.hints.map(self.ranks)?;
+            Some(BTreeSet::from_iter(map.iter().take(own as usize)).len())
+        };
+        sent.or((own == 0).then_some(0)).or_else(by_map).map(|place| place as u32)
     }
 
     /// The step with what its preset needs to know of the whole job.
     pub(super) fn complete(&self, step: Step, request: &Request) -> Step {
         let step = step.job_tasks(self.ranks.tasks).environment(|name| self.call.var(name));
-        match request.preset {
-            Some(Preset::Torch) => step.rendezvous(self.rank_zero_address(), self.port()),
-            _ => step,
+        let step = step.beside_nodes(self.counts(), self.saved.in_blocks);
+        match request.preset.is_some_and(Preset::needs_rendezvous) {
+            true => {
+                step.rendezvous(self.rank_zero_address(), self.port()).node_rank(self.node_rank())
+            }
+            false => step,
         }
     }
 
@@ -67,7 +97,7 @@ impl Settings<'_> {
             return Some(gpu_bind::LOOPBACK.to_owned());
         }
         // `srun --async` sends none, since it does not launch the step itself.
-        self.saved.rank_zero.clone().or_else(|| {
+        self.saved.node_order.as_ref().map(|it| it.address.clone()).or_else(|| {
             let map = self.saved.hints.map(self.ranks).filter(|_| !self.ranks.het)?;
             ranks::hosts(self.call)?.into_iter().nth(map.node_of(0)? as usize)
         })

@@ -22,11 +22,10 @@ use crate::gpu_bind::Request;
 use crate::inventory::Inventory;
 use crate::plugin::binding::{Binding, Form};
 use crate::plugin::ffi::Call;
-use crate::plugin::request_variable::{self, Component};
-use crate::plugin::{
-    daemons, guard,
-    request_variable::{GPU_TOTAL, RANK_ZERO},
+use crate::plugin::request_variable::{
+    self, Component, GPU_TOTAL, IN_BLOCKS, NodeOrder, RANK_ZERO,
 };
+use crate::plugin::{daemons, guard};
 
 /// The binding that Slurm applied to a task.
 pub(crate) const APPLIED_BINDING: &str = "SLURMD_TRES_BIND";
@@ -39,8 +38,9 @@ pub(crate) struct Saved {
     /// Why no task is placed, if that is known before the tasks are.
     pub obstacle: Option<Obstacle>,
     pub prepared: Option<Prepared>,
-    /// The address of rank 0's node, as `srun` sent it.
-    pub rank_zero: Option<String>,
+    pub node_order: Option<NodeOrder>,
+    /// Whether each tensor group lies within one of Slurm's blocks.
+    pub in_blocks: bool,
     /// The GPUs of all nodes together, if the step asked for them in that way.
     pub gpu_total: Option<u32>,
     pub hints: LayoutHints,
@@ -97,7 +97,8 @@ pub(crate) fn prepare(call: &Call) {
     }
     let sent = call.take_var(request_variable::VARIABLE);
     let gpu_total = call.take_var(GPU_TOTAL).and_then(|total| total.parse().ok());
-    let rank_zero = call.take_var(RANK_ZERO);
+    let node_order = call.take_var(RANK_ZERO).map(|text| NodeOrder::read(&text));
+    let in_blocks = call.take_var(IN_BLOCKS).is_some();
     let mut components = sent.and_then(|text| request_variable::decode(&text)).unwrap_or_default();
     if let Some(own) = components.iter().find(|component| is_this_job(call, component)) {
         components = vec![own.clone()];
@@ -134,7 +135,8 @@ pub(crate) fn prepare(call: &Call) {
             components,
             obstacle,
             prepared,
-            rank_zero,
+            node_order,
+            in_blocks,
             gpu_total,
             hints,
             site_keys,

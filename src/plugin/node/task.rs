@@ -6,6 +6,7 @@
 use super::answer::{Answer, PlacedTask, Placement, Scope};
 use super::fallback::Fallback;
 use super::ranks::{self, LocalRanks};
+use super::settings::Settings;
 use super::step::{self, APPLIED_BINDING, Obstacle, Prepared, Saved};
 use super::warnings;
 use crate::assignment::leftovers;
@@ -109,7 +110,13 @@ impl Task<'_> {
             placement.tasks.pop().zip(call.number("SLURM_PROCID")).ok_or("Slurm gave no rank")?;
         let PlacedTask { mut assignment, summary } = task;
         assignment.variables.extend(placement.shared);
-        assignment.renumber(Rank(rank));
+        let ranks = self.ranks();
+        let node_rank = || Settings { call, saved: self.saved, ranks: ranks.as_ref()? }.node_rank();
+        assignment.renumber(Rank(rank), node_rank);
+        let map = ranks.as_ref().and_then(|ranks| self.saved.hints.map(ranks));
+        let map = map.as_ref().and_then(ranks::variable);
+        assignment.variables.insert(leftovers::PROCESS_MAP.to_owned(), map);
+        assignment.pass_into_container(&call.program().unwrap_or_default(), &|name| call.var(name));
         if let Err(refusal) = assignment.apply(&mut |name, value| call.set_var(name, value))
             && self.origin() != Origin::Default
         {
@@ -120,8 +127,6 @@ impl Task<'_> {
         for (name, value) in self.saved.variables.counts() {
             call.set_var(name, value.as_deref());
         }
-        let map = self.ranks().and_then(|ranks| self.saved.hints.map(&ranks));
-        call.set_var(leftovers::PROCESS_MAP, map.as_ref().and_then(ranks::variable).as_deref());
         call.panic_if_planted("task");
 
         if let Some(text) = assignment.taken_port() {

@@ -21,7 +21,6 @@ pub struct Share {
 /// A running job.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Job {
-    pub partition: String,
     /// In the order of Slurm's table of nodes, which need not be that of their names.
     pub shares: Vec<Share>,
 }
@@ -36,17 +35,15 @@ impl Job {
     /// The text may also hold the other jobs of an array or a het job.
     fn parse(text: &str, id: &str) -> Option<Self> {
         let record = text.split("\n\n").find(|record| field(record, "JobId") == Some(id))?;
-        let lines = || record.lines().map(str::trim_start);
         let mut shares = Vec::new();
-        for line in lines().filter(|line| line.starts_with("Nodes=")) {
+        for line in record.lines().map(str::trim_start).filter(|line| line.starts_with("Nodes=")) {
             let cpus = field(line, "CPU_IDs")?.parse::<IdSet>().ok()?.len();
             let gpus = resources::gpu_count(field(line, "GRES")?);
             let memory = field(line, "Mem")?.parse().ok()?;
             let nodes = hostlist::expand(field(line, "Nodes")?).ok()?;
             shares.extend(nodes.into_iter().map(|node| Share { node, cpus, gpus, memory }));
         }
-        let partition = field(lines().find(|line| line.starts_with("Partition="))?, "Partition")?;
-        Some(Self { partition: partition.to_owned(), shares })
+        Some(Self { shares })
     }
 }
 
@@ -104,7 +101,7 @@ mod tests {
         let share =
             |node: &str, cpus, gpus, memory| Share { node: node.into(), cpus, gpus, memory };
         let shares = vec![share("n3", 5, 3, 512), share("n4", 5, 3, 512), share("m1", 1, 0, 0)];
-        assert_eq!(Job::parse(text, "7"), Some(Job { partition: "b".into(), shares }));
+        assert_eq!(Job::parse(text, "7"), Some(Job { shares }));
         assert_eq!(Job::parse(text, "9"), None);
     }
 }

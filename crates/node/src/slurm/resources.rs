@@ -48,7 +48,7 @@ pub(super) fn parse(list: &str) -> impl Iterator<Item = Resource<'_>> {
     items.take(MOST_ITEMS).map(Resource::parse)
 }
 
-pub(super) fn gpu_count(list: &str) -> usize {
+pub fn gpu_count(list: &str) -> usize {
     parse(list).filter(Resource::is_gpu).fold(0, |sum, gpus| sum.saturating_add(gpus.count))
 }
 

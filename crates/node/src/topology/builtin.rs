@@ -12,7 +12,8 @@ use super::{Error, LinkKind, PciAddress, Topology, Vendor, vendor};
 use crate::idset::IdSet;
 
 /// The names that [`Topology::builtin`] knows.
-pub const BUILTIN_NAMES: &[&str] = &["mi250x", "mi300x", "mi300x-cpx", "dgx1", "dgx-h100"];
+pub const BUILTIN_NAMES: &[&str] =
+    &["mi250x", "mi300x", "mi300x-cpx", "dgx1", "dgx-h100", "dgx-b200", "gh200-4", "gb200-4"];
 
 impl Topology {
     /// One of the machines in [`BUILTIN_NAMES`].
@@ -27,7 +28,10 @@ pub(super) fn facts(name: &str) -> Option<Facts> {
         "mi300x" => mi300x(1),
         "mi300x-cpx" => mi300x(8),
         "dgx1" => dgx1(),
-        "dgx-h100" => dgx_h100(),
+        "dgx-h100" => dgx(vendor::H100, [0, 3, 4, 5, 6, 9, 10, 11]),
+        "dgx-b200" => dgx(vendor::B200, [4, 7, 8, 9, 10, 13, 14, 15]),
+        "gh200-4" => gh200(),
+        "gb200-4" => gb200(),
         _ => return None,
     };
     facts.ok()
@@ -39,11 +43,12 @@ struct Host {
     numa_nodes: u32,
     l3_caches: u32,
     cores: u32,
+    threads: u32,
 }
 
 impl Host {
     fn threads(&self, cores: Range<u32>) -> IdSet {
-        cores.flat_map(|core| [core, core + self.cores]).collect()
+        cores.flat_map(|core| (0..self.threads).map(move |it| core + it * self.cores)).collect()
     }
 
     fn with(&self, gpus: impl Iterator<Item = GpuFacts>) -> Result<Facts, Error> {
@@ -101,7 +106,7 @@ fn mi250x() -> Result<Facts, Error> {
     /// Each GCD's bus, and the L3 cache of eight cores that it is wired to.
     const GCDS: [(u8, u32); 8] =
         [(0xc1, 6), (0xc6, 7), (0xc9, 2), (0xce, 3), (0xd1, 0), (0xd6, 1), (0xd9, 4), (0xde, 5)];
-    let host = Host { sockets: 1, numa_nodes: 4, l3_caches: 8, cores: 64 };
+    let host = Host { sockets: 1, numa_nodes: 4, l3_caches: 8, cores: 64, threads: 2 };
     let mut facts = host.with(GCDS.iter().map(|&(bus, l3)| {
         let mut gcd = gpu((Vendor::Amd, vendor::MI250X), bus, l3 as usize / 2, 32.0);
         gcd.gpu.cpus = host.threads(8 * l3..8 * (l3 + 1));
@@ -123,7 +128,7 @@ fn mi250x() -> Result<Facts, Error> {
 fn mi300x(partitions: usize) -> Result<Facts, Error> {
     const BUSES: [u8; 8] = [0x0c, 0x22, 0x38, 0x5c, 0x9f, 0xaf, 0xbf, 0xdf];
     let count = BUSES.len() * partitions;
-    let mut facts = Host { sockets: 2, numa_nodes: 2, l3_caches: 2, cores: 112 }.with(
+    let mut facts = Host { sockets: 2, numa_nodes: 2, l3_caches: 2, cores: 112, threads: 2 }.with(
         (0..count).map(|index| {
             let package = index / partitions;
             gpu((Vendor::Amd, vendor::MI300X), BUSES[package], package / 4, 64.0)
@@ -141,7 +146,7 @@ fn mi300x(partitions: usize) -> Result<Facts, Error> {
 /// The DGX-1 with V100s: a cube with two of its faces filled in.
 fn dgx1() -> Result<Facts, Error> {
     const BUSES: [u8; 8] = [0x06, 0x07, 0x0a, 0x0b, 0x85, 0x86, 0x89, 0x8a];
-    let mut facts = Host { sockets: 2, numa_nodes: 2, l3_caches: 2, cores: 40 }.with(
+    let mut facts = Host { sockets: 2, numa_nodes: 2, l3_caches: 2, cores: 40, threads: 2 }.with(
         (0..8).map(|index| gpu((Vendor::Nvidia, vendor::V100), BUSES[index], index / 4, 16.0)),
     )?;
     for nic in 0..4 {
@@ -162,19 +167,54 @@ fn dgx1() -> Result<Facts, Error> {
     Ok(facts)
 }
 
-/// The DGX H100: eight GPUs with 18 NVLinks each to four switches.
-fn dgx_h100() -> Result<Facts, Error> {
-    /// Each GPU's bus, and the number of the adapter on its PCIe switch.
-    const GPUS: [(u8, u32); 8] =
-        [(0x1b, 0), (0x43, 3), (0x52, 4), (0x61, 5), (0x9d, 6), (0xc3, 9), (0xd1, 10), (0xdf, 11)];
-    let gpus = GPUS
-        .iter()
-        .enumerate()
-        .map(|(index, &(bus, _))| gpu((Vendor::Nvidia, vendor::H100), bus, index / 4, 64.0));
-    let mut facts = Host { sockets: 2, numa_nodes: 2, l3_caches: 2, cores: 112 }.with(gpus)?;
-    for (gpu, (_, nic)) in GPUS.into_iter().enumerate() {
+/// The DGX H100 and B200: eight GPUs with 18 NVLinks each to switches. `nics` are the numbers of the
+/// adapters on their PCIe switches.
+fn dgx(product: u32, nics: [u32; 8]) -> Result<Facts, Error> {
+    const BUSES: [u8; 8] = [0x1b, 0x43, 0x52, 0x61, 0x9d, 0xc3, 0xd1, 0xdf];
+    let gpus = (0..8).map(|index| gpu((Vendor::Nvidia, product), BUSES[index], index / 4, 64.0));
+    let mut facts =
+        Host { sockets: 2, numa_nodes: 2, l3_caches: 2, cores: 112, threads: 2 }.with(gpus)?;
+    for (gpu, nic) in nics.into_iter().enumerate() {
         add_adapter(&mut facts, &format!("mlx5_{nic}"), 400, Distance::Switch, gpu..gpu + 1);
     }
     facts.join_by_switches(&[Some(Claim::wired(LinkKind::Nvswitch, Some(18))); 8]);
+    Ok(facts)
+}
+
+/// Four GPUs in these PCI domains, on Grace processors of 72 cores. Each GPU's memory is a NUMA node,
+/// and seven empty ones for MIG follow it. Each has an adapter of so many Gb/s.
+fn grace(product: u32, sockets: u32, domains: [u32; 4], gbits: u32) -> Result<Facts, Error> {
+    let host =
+        Host { sockets, numa_nodes: sockets, l3_caches: sockets, cores: 72 * sockets, threads: 1 };
+    let mut facts = host.with((0..4).map(|index| {
+        let mut own = gpu((Vendor::Nvidia, product), 1, index * sockets as usize / 4, 64.0);
+        own.gpu.pci = Some(PciAddress { domain: domains[index], bus: 1, device: 0, function: 0 });
+        own
+    }))?;
+    for index in 0..4 {
+        facts.numa_node(sockets + 8 * index as u32)?.memory_only = true;
+        add_adapter(
+            &mut facts,
+            &format!("mlx5_{index}"),
+            gbits,
+            Distance::HostBridge,
+            index..index + 1,
+        );
+    }
+    Ok(facts)
+}
+
+/// Four GH200 superchips, as in JUPITER and Alps: six NVLinks between each two.
+fn gh200() -> Result<Facts, Error> {
+    let mut facts = grace(vendor::GH200, 4, [0x09, 0x19, 0x29, 0x39], 200)?;
+    wire(&mut facts, LinkKind::Nvlink, 6, &Vec::from_iter(pairs(4)));
+    Ok(facts)
+}
+
+/// A compute tray of a GB200 NVL72: two processors with two GPUs each, and 18 NVLinks from each GPU to
+/// the rack's switches.
+fn gb200() -> Result<Facts, Error> {
+    let mut facts = grace(vendor::GB200, 2, [0x08, 0x09, 0x18, 0x19], 400)?;
+    facts.join_by_switches(&[Some(Claim::wired(LinkKind::Nvswitch, Some(18))); 4]);
     Ok(facts)
 }

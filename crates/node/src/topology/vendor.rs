@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{LinkKind, PciAddress};
 
 pub(super) use amd::{LINKS_IN_CARD, MI250X, MI300X, is_half_card};
-pub(super) use nvidia::{H100, V100};
+pub(super) use nvidia::{B200, GB200, GH200, H100, V100};
 
 pub use nvidia::{recovery_action, xid_impact};
 
@@ -114,6 +114,13 @@ pub struct Product {
     pub host_gbps: Option<f64>,
     /// Whether the host's data goes over its PCIe link.
     pub uses_pcie: bool,
+    /// Whether its links to other GPUs go on to those of other nodes.
+    pub links_nodes: bool,
+}
+
+/// A coherent GPU in a rack that is one NVLink domain.
+const fn in_rack(product: Product) -> Product {
+    Product { links_nodes: true, ..coherent(product) }
 }
 
 /// A GPU that has a link of its own to the processor.
@@ -122,7 +129,7 @@ const fn coherent(product: Product) -> Product {
 }
 
 const fn product(ids: &'static [u32], name: &'static str, arch: &'static str) -> Product {
-    Product { ids, name, arch, host_gbps: None, uses_pcie: true }
+    Product { ids, name, arch, host_gbps: None, uses_pcie: true, links_nodes: false }
 }
 
 /// The kernel's driver.

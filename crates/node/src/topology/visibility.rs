@@ -21,7 +21,7 @@ pub use device::Device;
 pub use gres::{Detection, GresError, GresOrder, by_ordinals};
 pub use partitions::{is_mig, package, partitions};
 pub use step::{StepError, StepVariables};
-pub use variables::{Assignment, has_hip_list, is_list, is_ours_to_set, show};
+pub use variables::{Assignment, has_hip_list, is_list, is_ours_to_set, ours_to_set, show};
 
 use super::{Gpu, GpuIndex, Topology, Vendor};
 

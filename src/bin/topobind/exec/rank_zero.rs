@@ -1,8 +1,9 @@
-//! The node on which a Slurm step's rank 0 runs.
+//! The node on which a Slurm step's rank 0 runs, and the order in which the others follow.
 //!
 //! It is the step's first node, unless the step is heterogeneous, has an arbitrary layout or follows
 //! the switches. No variable tells it then, so the other nodes' ranks ask the controller.
 
+use std::collections::HashSet;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -20,31 +21,34 @@ const DEADLINE: Duration = Duration::from_secs(20);
 const FEW_NODES: usize = 16;
 const FIRST_TO_FOLLOW_SWITCHES: Release = Release { year: 26, month: 5 };
 
-pub fn node(place: &Place) -> Option<String> {
+/// The step's nodes by their lowest ranks, at least up to this one. Unless the caller `needs_first`,
+/// a large step spares the controller, and may then get none.
+pub fn order(place: &Place, needs_first: bool) -> Option<Vec<String>> {
     let nodes = hostlist::expand(&own_variable("SLURM_STEP_NODELIST")?).ok()?;
-    let first = nodes.first()?.clone();
+    let (first, is_large) = (nodes.first()?.clone(), nodes.len() > FEW_NODES);
     let is_arbitrary =
         own_variable("SLURM_DISTRIBUTION").is_some_and(|it| it.starts_with("arbitrary"));
     let is_plain = !is_arbitrary && !is_het() && !follows_switches();
     if launcher::slurm_ranks().contains(&0) {
         let own = launcher::node_name();
-        if is_plain && nodes.len() > FEW_NODES && own != first {
+        if is_plain && is_large && needs_first && own != first {
             super::warn_once(
                 place,
                 &format!("the other nodes take rank 0 to run on {first}; set MASTER_ADDR"),
             );
         }
-        return Some(own);
+        return Some(vec![own]);
     }
     if is_plain {
         // No variable marks a het step within an ordinary job.
-        let of_het = || ask(&nodes).ok();
-        return Some((nodes.len() <= FEW_NODES).then(of_het).flatten().unwrap_or(first));
+        return Some((!is_large).then(|| ask(&nodes).ok()).flatten().unwrap_or(nodes));
+    } else if !needs_first {
+        return (!is_large).then(|| ask(&nodes).ok()).flatten();
     }
     Some(ask(&nodes).unwrap_or_else(|cause| {
         let text = format!("rank 0 is taken to run on {first}; if not, set MASTER_ADDR: {cause}");
         super::warn_once(place, &text);
-        first
+        nodes
     }))
 }
 
@@ -66,34 +70,50 @@ fn follows_switches() -> bool {
     (has_yaml || has_switches) && release() >= Some(FIRST_TO_FOLLOW_SWITCHES)
 }
 
-fn ask(nodes: &[String]) -> Result<String, String> {
-    let step = first_component(nodes).ok_or("the step has no number")?;
-    // Each node has a line such as `Node 1 (n3), 2 task(s): 0 2`. The components of a het step
-    // follow each other, and each counts its ranks from 0.
-    let with_rank_zero = |line: &str| {
+fn ask(nodes: &[String]) -> Result<Vec<String>, String> {
+    // Each node has a line such as `Node 1 (n3), 2 task(s): 0 2`.
+    let read = |line: &str| {
         let (node, tasks) = line.trim_start().strip_prefix("Node ")?.split_once("), ")?;
-        let has_it = tasks.split_once(':')?.1.split_whitespace().any(|rank| rank == "0");
-        Some(node.split_once('(')?.1.to_owned()).filter(|_| has_it)
+        let ranks = tasks.split_once(':')?.1.split_whitespace().filter_map(|it| it.parse().ok());
+        Some((node.split_once('(')?.1.to_owned(), Vec::<usize>::from_iter(ranks)))
     };
-    let node = sattach(&["--layout", &step])?.lines().find_map(with_rank_zero);
-    node.filter(|node| nodes.contains(node))
-        .ok_or(format!("sattach shows no rank 0 in step {step}"))
+    // The components of a het step follow each other, and each counts its ranks from 0.
+    let (mut order, mut component, mut seen) = (Vec::new(), 0, HashSet::new());
+    for step in components(nodes).ok_or("the step has no number")? {
+        for (node, ranks) in sattach(&["--layout", &step])?.lines().filter_map(read) {
+            if ranks.iter().any(|rank| seen.contains(rank)) {
+                (component, seen) = (component + 1, HashSet::new());
+            }
+            order.extend(ranks.iter().min().map(|lowest| (component, *lowest, node)));
+            seen.extend(ranks);
+        }
+        (component, seen) = (component + 1, HashSet::new());
+    }
+    order.sort();
+    let order = Vec::from_iter(order.into_iter().map(|(.., node)| node));
+    let is_whole = order.len() == nodes.len() && nodes.contains(&order[0]);
+    if is_whole { Ok(order) } else { Err("sattach does not show the step's nodes".to_owned()) }
 }
 
-/// Slurm's name for the step, or for its first component. In a het job each is a job of its own.
-fn first_component(nodes: &[String]) -> Option<String> {
+/// Slurm's name for the step. In a het job each component is a job of its own, and has a name.
+fn components(nodes: &[String]) -> Option<Vec<String>> {
     let (job, step) = (own_variable("SLURM_JOB_ID")?, own_variable("SLURM_STEP_ID")?);
     let jobs = (0..).map_while(|group| {
         Some((of_group("SLURM_JOB_ID", group)?, of_group("SLURM_JOB_NODELIST", group)?))
     });
     let jobs: Vec<(String, String)> = jobs.collect();
     if jobs.iter().all(|(id, _)| *id == job) {
-        return Some(format!("{job}.{step}"));
+        return Some(vec![format!("{job}.{step}")]);
     }
     let is_in_step = |list: &str| {
         hostlist::expand(list).is_ok_and(|own| own.iter().any(|it| nodes.contains(it)))
     };
-    jobs.iter().find(|(_, list)| is_in_step(list)).map(|(job, _)| format!("{job}.{step}"))
+    Some(
+        jobs.iter()
+            .filter(|(_, list)| is_in_step(list))
+            .map(|it| format!("{}.{step}", it.0))
+            .collect(),
+    )
 }
 
 fn sattach(arguments: &[&str]) -> Result<String, String> {

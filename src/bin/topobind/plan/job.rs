@@ -39,9 +39,10 @@ struct PlacedTask {
 
 impl Serialize for Job {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut node_ranks = BTreeMap::new();
         serializer.collect_seq((0..).zip(&self.places).map(|(rank, &(node, plan, local_rank))| {
-            let mut task = self.plans[plan].tasks[local_rank].clone();
-            task.renumber(Rank(rank));
+            let (mut task, next) = (self.plans[plan].tasks[local_rank].clone(), node_ranks.len());
+            task.renumber(Rank(rank), *node_ranks.entry(node).or_insert(next as u32));
             PlacedTask { node, local_rank, task }
         }))
     }
@@ -101,7 +102,9 @@ impl Job {
             args.masks.for_tasks(setting, Some(if by_rank { tasks as usize } else { fullest }))?;
 
         let mut job = Self { plans: Vec::new(), places: vec![(0, 0, 0); tasks as usize] };
-        let mut known = BTreeMap::new();
+        let (mut known, grid) = (BTreeMap::new(), request.grid(tasks.into()).and_then(Result::ok));
+        let counts = Vec::from_iter(BTreeSet::from_iter(map.task_counts()));
+        let step = step.clone().beside_nodes(counts, false);
         for (node, ranks) in (0..).zip(&nodes).filter(|(_, ranks)| !ranks.is_empty()) {
             let mask =
                 |(local, rank): (usize, &u32)| &masks[if by_rank { *rank as usize } else { local }];
@@ -110,7 +113,7 @@ impl Job {
             let next = ranks.iter().cycle().skip(1);
             let follow: Vec<bool> =
                 ranks.iter().zip(next).map(|(a, b)| (a + 1) % tasks == *b).collect();
-            let neighbours = request.grid().map(|grid| grid.traffic_among(ranks));
+            let neighbours = grid.as_ref().map(|grid| grid.traffic_among(ranks));
             let place = *known.entry((follow, neighbours, own.clone())).or_insert(job.plans.len());
             if place == job.plans.len() {
                 let local = ranks.iter().copied().map(Rank).zip(own.into_iter().cloned());

@@ -100,7 +100,7 @@ pub fn explain(setting: &Setting, plan: &Plan, plain: &Plan) -> String {
         notes.push(format!("Mean CPU distance: {ours:.1}; in index order {theirs:.1}."));
         notes.push("(0: a GPU's own CPUs, 1: its NUMA node, 2: its socket, 3: beyond.)".to_owned());
     }
-    if let Some(grid) = setting.request.grid()
+    if let Some(Ok(grid)) = setting.request.grid(plan.tasks.len() as u64)
         && let Some((ours, theirs)) =
             slowest_neighbours(setting, &grid, plan).zip(slowest_neighbours(setting, &grid, plain))
     {

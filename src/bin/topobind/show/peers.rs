@@ -1,4 +1,4 @@
-//! The CPUs of the node's other ranks.
+//! The CPUs and GPUs of the node's other ranks.
 //!
 //! `show` ends within milliseconds, so a look at `/proc` alone would miss most of them. The ranks
 //! tell each other instead, through abstract Unix sockets, which leave no file behind.
@@ -9,22 +9,37 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
 use topobind_node::idset::IdSet;
 use topobind_node::sys::placement::affinity;
+use topobind_node::topology::GpuIndex;
+use topobind_node::topology::visibility::own_variable;
 
 use crate::launcher::Place;
 
 const PAUSE: Duration = Duration::from_millis(2);
 
-/// Each other local rank that could be found, with its CPUs. Warns of the rest.
-pub fn cpus(place: &Place, own: &IdSet, patience: Duration) -> Vec<(u32, IdSet)> {
+#[derive(Serialize, Deserialize)]
+pub struct Peer {
+    pub cpus: IdSet,
+    /// Its own, in the runtime's order.
+    pub gpus: Vec<GpuIndex>,
+}
+
+/// Gives the GPUs of a process with some variables.
+type Gpus<'a> = dyn Fn(&dyn Fn(&str) -> Option<String>) -> Vec<GpuIndex> + 'a;
+
+/// Each other local rank that could be found. Warns of the rest.
+pub fn find(place: &Place, own: &Peer, patience: Duration, gpus: &Gpus<'_>) -> Vec<(u32, Peer)> {
     let mut known = BTreeMap::new();
     let outcome = exchange(place, own, Instant::now() + patience, &mut known);
     // Ranks that run another program say nothing, but they stay.
     if known.len() + 1 < place.local_size as usize {
         for (local_rank, process) in place.siblings() {
             if let Ok(cpus) = affinity(process.pid) {
-                known.entry(local_rank).or_insert(cpus);
+                known
+                    .entry(local_rank)
+                    .or_insert(Peer { cpus, gpus: gpus(&|name| process.var(name)) });
             }
         }
     }
@@ -45,26 +60,29 @@ fn others(place: &Place) -> impl Iterator<Item = u32> {
 
 fn exchange(
     place: &Place,
-    own: &IdSet,
+    own: &Peer,
     deadline: Instant,
-    known: &mut BTreeMap<u32, IdSet>,
+    known: &mut BTreeMap<u32, Peer>,
 ) -> io::Result<()> {
     let hidden = || io::Error::other("a container hides their launcher");
-    let launcher = place.parent.as_ref().ok_or_else(hidden)?.pid;
+    // The port at which PyTorch's ranks meet is their step's own, too.
+    let by_port = || Some(format!("port-{}", own_variable("MASTER_PORT")?));
+    let launcher =
+        place.parent.as_ref().map(|it| it.pid.to_string()).or_else(by_port).ok_or_else(hidden)?;
     let address = |rank| SocketAddr::from_abstract_name(format!("topobind-show/{launcher}/{rank}"));
     let socket = UnixDatagram::bind_addr(&address(place.local_rank)?)?;
     socket.set_nonblocking(true)?;
 
-    let message = format!("{} {own}", place.local_rank);
+    let message = serde_json::to_string(&(place.local_rank, own))?;
     let (mut untold, mut buffer) = (BTreeSet::from_iter(others(place)), vec![0; 1 << 16]);
     loop {
         let tell = |rank| socket.send_to_addr(message.as_bytes(), &address(rank)?);
         untold.retain(|rank| tell(*rank).is_err());
         while let Ok(length) = socket.recv(&mut buffer) {
-            if let Some((rank, cpus)) = read(&buffer[..length])
+            if let Ok((rank, peer)) = serde_json::from_slice(&buffer[..length])
                 && others(place).any(|other| other == rank)
             {
-                known.insert(rank, cpus);
+                known.insert(rank, peer);
             }
         }
         let complete = untold.is_empty() && known.len() + 1 == place.local_size as usize;
@@ -73,9 +91,4 @@ fn exchange(
         }
         std::thread::sleep(PAUSE);
     }
-}
-
-fn read(message: &[u8]) -> Option<(u32, IdSet)> {
-    let (rank, cpus) = str::from_utf8(message).ok()?.split_once(' ')?;
-    Some((rank.parse().ok()?, cpus.parse().ok()?))
 }

@@ -1,12 +1,16 @@
 //! What is wrong with the place that a process has.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 use topobind::gpu_bind;
 use topobind_node::idset::IdSet;
 use topobind_node::topology::visibility::{Visibility, own_variable};
 use topobind_node::topology::{AdapterKind, GpuIndex, Topology};
 
-use super::{ADAPTER_LISTS, Report, list, named};
+use super::peers::Peer;
+use super::{ADAPTER_LISTS, Report, changes, list, named};
+use crate::launcher::{Place, number};
 
 #[derive(Serialize)]
 pub struct Problem {
@@ -14,44 +18,29 @@ pub struct Problem {
     pub text: String,
 }
 
-/// `peers` are the other local ranks, with their CPUs.
+/// `peers` are the other local ranks.
 pub fn find(
     node: &Topology,
     seen: &Visibility<'_>,
     report: &Report,
-    peers: &[(u32, IdSet)],
+    place: Option<&Place>,
+    peers: &[(u32, Peer)],
 ) -> Vec<Problem> {
     let found = [
-        ("wrapper", changed_gpus(report)),
-        ("wrapper", changed_cpus(report)),
         ("filtered-twice", filtered_twice(seen)),
         ("no-gpu", no_gpu(seen, report)),
+        ("first-gpu", first_gpu(report, peers)),
+        ("idle-gpu", place.and_then(|place| idle_gpus(report, place, peers))),
+        ("one-core", place.and_then(|place| one_core(node, report, place))),
         ("remote-gpu", remote_gpus(node, report)),
         ("split", split(node, report)),
         ("shared-core", shared_cores(node, report, peers)),
         ("remote-memory", remote_memory(node, report)),
         ("adapter", far_adapter(node, report)),
     ];
-    found.into_iter().filter_map(|(kind, text)| Some(Problem { kind, text: text? })).collect()
-}
-
-/// A variable in which topobind recorded what it gave.
-fn given(name: &str) -> Option<IdSet> {
-    own_variable(name)?.parse().ok()
-}
-
-fn changed_gpus(report: &Report) -> Option<String> {
-    let given = given("TOPOBIND_GPUS")?;
-    let real: IdSet = report.gpus.iter().map(|gpu| gpu.0 as u32).collect();
-    (given != real).then(|| {
-        format!("a wrapper has changed the list of GPUs since topobind gave {given}: remove it")
-    })
-}
-
-fn changed_cpus(report: &Report) -> Option<String> {
-    let given = given("TOPOBIND_CPUS")?;
-    (given != report.cpus)
-        .then(|| format!("a wrapper has changed the CPUs since topobind gave {given}: remove it"))
+    let found = found.into_iter().filter_map(|(kind, text)| Some((kind, text?)));
+    let all = changes::find(report, place).into_iter().chain(found);
+    all.map(|(kind, text)| Problem { kind, text }).collect()
 }
 
 fn filtered_twice(seen: &Visibility<'_>) -> Option<String> {
@@ -65,6 +54,43 @@ fn no_gpu(seen: &Visibility<'_>, report: &Report) -> Option<String> {
     let unfiltered = seen.shown_by_all(|_| None);
     (report.visible.is_empty() && !unfiltered.is_empty())
         .then(|| format!("its variables name none of the {} GPUs in reach", unfiltered.len()))
+}
+
+/// Nothing tells the ranks their GPUs apart, and a program takes the first unless it is written not to.
+fn first_gpu(report: &Report, peers: &[(u32, Peer)]) -> Option<String> {
+    let (first, count) = (report.gpus.first()?, report.gpus.len());
+    let alike = peers.iter().filter(|(_, peer)| peer.gpus.first() == Some(first)).count();
+    (count > 1 && alike > 0).then(|| {
+        format!(
+            "{} ranks would all take GPU {first}, unless the program chooses by local rank",
+            alike + 1
+        )
+    })
+}
+
+/// Only Slurm says how many GPUs the job holds. The node's first rank speaks for all.
+fn idle_gpus(report: &Report, place: &Place, peers: &[(u32, Peer)]) -> Option<String> {
+    let held = number("SLURM_GPUS_ON_NODE").ok()? as usize;
+    let used =
+        BTreeSet::from_iter(peers.iter().flat_map(|(_, peer)| &peer.gpus).chain(&report.gpus));
+    let is_whole =
+        peers.len() + 1 == place.local_size as usize && !changes::is_one_of_several(place);
+    (place.local_rank == 0 && is_whole && (1..held).contains(&used.len())).then(|| {
+        format!("no rank has {} of the step's {held} GPUs on this node", held - used.len())
+    })
+}
+
+/// That is Slurm's default, and starves data loaders and threads. It is no problem if it was asked for.
+fn one_core(node: &Topology, report: &Report, place: &Place) -> Option<String> {
+    let ranks = place.local_size as usize;
+    let share = node.cores().len() / node.gpus().len().max(ranks);
+    let has_spare = |cpus: u32| cpus as usize >= 2 * ranks * report.cpus.len();
+    let is_chosen = own_variable("SLURM_CPUS_PER_TASK").is_some()
+        || own_variable("TOPOBIND_CPUS").is_some()
+            && number("SLURM_CPUS_ON_NODE").ok().is_none_or(has_spare);
+    let is_starved = gpu_bind::core_count(node, &report.cpus) == 1 && share > 1;
+    (is_starved && !is_chosen && !report.gpus.is_empty())
+        .then(|| format!("it has one core, and the node has {share} for each GPU"))
 }
 
 /// A process that has all of the node's GPUs is near some and far from others, wherever it runs.
@@ -84,10 +110,10 @@ fn split(node: &Topology, report: &Report) -> Option<String> {
         .then(|| format!("the rank is split over NUMA nodes {}", list(&report.numa)))
 }
 
-fn shared_cores(node: &Topology, report: &Report, peers: &[(u32, IdSet)]) -> Option<String> {
+fn shared_cores(node: &Topology, report: &Report, peers: &[(u32, Peer)]) -> Option<String> {
     let touched = node.cores().iter().filter(|core| core.overlap(&report.cpus) > 0);
     let cores = touched.fold(report.cpus.clone(), |all, core| all.union(core));
-    let sharing = peers.iter().filter(|(_, cpus)| cpus.overlap(&cores) > 0);
+    let sharing = peers.iter().filter(|(_, peer)| peer.cpus.overlap(&cores) > 0);
     let ranks: IdSet = sharing.map(|(rank, _)| *rank).collect();
     let plural = if ranks.len() == 1 { "" } else { "s" };
     (!ranks.is_empty()).then(|| format!("it shares cores with local rank{plural} {ranks}"))

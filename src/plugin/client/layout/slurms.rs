@@ -4,14 +4,14 @@
 //! them node by node. What fills a node depends on many options and differs between releases. But
 //! nodes that have the same to give get the same, and the first take what is left over.
 
-use std::collections::BTreeSet;
 use std::error::Error;
 use std::time::{Duration, Instant};
 
 use topobind_node::slurm::controller::PATIENCE;
 use topobind_node::slurm::job::{self, Job, Selection, Share};
 use topobind_node::slurm::scontrol::Scontrol;
-use topobind_node::slurm::switches::{self, Levels};
+use topobind_node::slurm::switches::{Levels, Network};
+use topobind_node::topology::visibility::own_variable;
 
 use crate::plugin::ffi::{self, client::Parsed};
 use crate::plugin::node::ranks::FIRST_TO_FOLLOW_NETWORK;
@@ -19,6 +19,24 @@ use crate::plugin::node::ranks::FIRST_TO_FOLLOW_NETWORK;
 /// The controller learns that a step has ended a little after that step's `srun` has.
 const LOOKS_AT_STEPS: u32 = 5;
 const PAUSE: Duration = Duration::from_millis(250);
+
+/// A layout by nodes alone is better than a longer wait.
+const PATIENCE_FOR_SWITCHES: Duration = Duration::from_secs(2);
+
+/// The topology of the job's partition.
+pub(super) fn network() -> Result<Network, Box<dyn Error>> {
+    let release = ffi::release().ok_or("this release of Slurm is unknown")?;
+    let (partition, until) =
+        (own_variable("SLURM_JOB_PARTITION"), Instant::now() + PATIENCE_FOR_SWITCHES);
+    Ok(Network::ask(&Scontrol::of_client()?, release, partition.as_deref(), until)?)
+}
+
+/// The GPUs that a job holds on each node, if that is the same on all.
+pub(super) fn gpus_a_node(job_id: &str) -> Option<usize> {
+    let job = Job::ask(&Scontrol::of_client().ok()?, job_id, Instant::now() + PATIENCE).ok()?;
+    let gpus = job.shares.first()?.gpus;
+    job.shares.iter().all(|share| share.gpus == gpus).then_some(gpus)
+}
 
 /// A step's nodes, each of which gets an even share of consecutive ranks.
 pub(super) struct Nodes {
@@ -30,16 +48,17 @@ pub(super) struct Nodes {
     pub table: Vec<String>,
 }
 
-/// Asks the controller about these nodes of a job. The error is why the shares may be uneven.
+/// Asks the controller about these nodes of a job, which are sorted and have these levels. The error is why the shares may be uneven.
 pub(super) fn nodes(
     parsed: &Parsed,
     job_id: &str,
-    wanted: &BTreeSet<String>,
+    wanted: &[String],
+    levels: Levels,
 ) -> Result<Nodes, Box<dyn Error>> {
     let (scontrol, until) = (Scontrol::of_client()?, Instant::now() + PATIENCE);
     let release = ffi::release().ok_or("this release of Slurm is unknown")?;
-    let Job { partition, mut shares } = Job::ask(&scontrol, job_id, until)?;
-    shares.retain(|share| wanted.contains(&share.node));
+    let Job { mut shares } = Job::ask(&scontrol, job_id, until)?;
+    shares.retain(|share| wanted.binary_search(&share.node).is_ok());
     let needs_memory = parsed.is_set(c"mem-per-cpu") || parsed.is_set(c"mem-per-gpu");
     let room = |share: &Share| (share.cpus, share.gpus, needs_memory.then_some(share.memory));
     if shares.len() != wanted.len() {
@@ -58,32 +77,31 @@ pub(super) fn nodes(
     }
 
     let table: Vec<String> = shares.into_iter().map(|share| share.node).collect();
-    let levels = switches::ask(&scontrol, release, &partition, &table, until)?;
-    let mut order: Vec<usize> = (0..table.len()).collect();
-    if let Some(leaves) = levels.first()
+    let mut order = Vec::from_iter(table.iter().filter_map(|node| wanted.binary_search(node).ok()));
+    if let Some(leaves) = levels.groups.first()
         && selection.follows_switches
         && release >= FIRST_TO_FOLLOW_NETWORK
     {
         order.sort_by_key(|node| leaves[*node]);
     }
-    Ok(Nodes {
-        hosts: order.iter().map(|node| table[*node].clone()).collect(),
-        levels: levels.iter().map(|level| order.iter().map(|at| level[*at]).collect()).collect(),
-        table,
-    })
+    let hosts = order.iter().map(|node| wanted[*node].clone()).collect();
+    Ok(Nodes { hosts, levels: levels.of(&order), table })
 }
 
 fn await_other_steps(
     scontrol: &Scontrol,
     job_id: &str,
-    nodes: &BTreeSet<String>,
+    nodes: &[String],
     until: Instant,
 ) -> Result<(), Box<dyn Error>> {
     for look in 0..LOOKS_AT_STEPS {
         if look > 0 {
             std::thread::sleep(PAUSE);
         }
-        if !job::nodes_with_steps(scontrol, job_id, until)?.iter().any(|it| nodes.contains(it)) {
+        if !job::nodes_with_steps(scontrol, job_id, until)?
+            .iter()
+            .any(|it| nodes.binary_search(it).is_ok())
+        {
             return Ok(());
         }
     }

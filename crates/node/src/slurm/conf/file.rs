@@ -30,10 +30,10 @@ const RECORDS: [&str; 6] =
 
 /// The pairs of one line.
 #[derive(Debug)]
-pub(super) struct Line(Vec<(Box<str>, Box<str>)>);
+pub(in crate::slurm) struct Line(Vec<(Box<str>, Box<str>)>);
 
 impl Line {
-    pub(super) fn get(&self, key: &str) -> Option<&str> {
+    pub(in crate::slurm) fn get(&self, key: &str) -> Option<&str> {
         self.0.iter().rfind(|(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| &**value)
     }
 
@@ -81,7 +81,7 @@ impl ConfFile {
         self.lines.iter().rev().filter(|line| !line.is_record()).find_map(|line| line.get(key))
     }
 
-    pub(super) fn lines(&self) -> &[Line] {
+    pub(in crate::slurm) fn lines(&self) -> &[Line] {
         &self.lines
     }
 

@@ -26,9 +26,14 @@ pub fn is_list(name: &str) -> bool {
     lists().contains(&name)
 }
 
-/// Whether [`show`] may set a variable.
+/// The variables that [`show`] may set.
+pub fn ours_to_set() -> Vec<&'static str> {
+    lists().into_iter().chain(pci_orders(&Vendor::ALL).map(|(name, _)| name)).collect()
+}
+
+/// Whether a variable is one of those.
 pub fn is_ours_to_set(name: &str) -> bool {
-    is_list(name) || pci_orders(&Vendor::ALL).any(|(order, _)| order == name)
+    ours_to_set().contains(&name)
 }
 
 /// Whether HIP's own list is set. Slurm never sets it, so it is somebody's choice.
