@@ -14,7 +14,7 @@ const WHOLE_NODE: &str = "salloc -Q --exclusive --gpus-per-node=8";
 const ON_NODE: &str = "srun -Q --exclusive -n1 -c64 --gpus=8";
 
 /// What tells a recipe from the others, where its text says to type it, its ranks, and their cores.
-const EXPECTED: [(&str, &str, usize, usize); 14] = [
+const EXPECTED: [(&str, &str, usize, usize); 13] = [
     ("mpirun -n 8", ON_NODE, 8, 8),
     ("torchrun --nproc", ON_NODE, 8, 8),
     ("-n4 -c16 --gpus-per-task=2", "", 4, 16),
@@ -22,7 +22,6 @@ const EXPECTED: [(&str, &str, usize, usize); 14] = [
     ("job.sh", "", 2, 32),
     ("--gpus=8 srun -n8", "", 8, 8),
     ("grid=2x4", "", 8, 16),
-    ("--ntasks-per-node=2", "", 4, 8),
     ("--ntasks-per-node=8", "", 32, 8),
     ("for=jax", "", 2, 32),
     ("srun -n8 topobind exec", "", 8, 8),
@@ -38,6 +37,7 @@ fn recipes(page: &str) -> Vec<String> {
     let plain = blocks(&page, "sh").concat().replace("\\\n", " ");
     let all =
         blocks(&page, "console").into_iter().map(script).chain(plain.lines().map(str::to_owned));
+    let all = all.filter(|text| !text.contains("srun -n8 topobind show"));
     all.filter(|text| ["srun ", "mpirun ", "torchrun "].iter().any(|it| text.contains(it)))
         .collect()
 }

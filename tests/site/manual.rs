@@ -45,7 +45,7 @@ fn only_an_ellipsis_may_stand_for_other_output() {
 
 #[test]
 fn every_command_prints_what_the_manual_shows() {
-    let cluster = Setup::plugin("topology=mi250x").nodes(3).start();
+    let cluster = Setup::plugin("topology=mi250x").nodes(3).env("ANY_NUMA", "1").start();
     let app =
         "#!/bin/sh\necho \"rank $SLURM_PROCID: ROCR_VISIBLE_DEVICES=$ROCR_VISIBLE_DEVICES\"\n";
     std::fs::set_permissions(cluster.write("app", app), std::fs::Permissions::from_mode(0o755))

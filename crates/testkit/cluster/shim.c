@@ -1,10 +1,11 @@
-/* Preloaded into every process of the test cluster. It does three things:
+/* Preloaded into every process of the test cluster. It does four things:
  *
  * - It keeps each listening socket on loopback. Slurm binds to all addresses, or to that of the
  *   host name, whatever its configuration says.
  * - It gives the nodes' names, n1, n2 and so on, the loopback address, as /etc/hosts would.
  * - It stands in for the kernel's affinity calls on $CLUSTER_CPUS CPUs (64), so that Slurm's own placement
  *   code yields the masks of a large node on a small machine. Each mask is a file in $CLUSTER_MASKS.
+ * - With $ANY_NUMA it lets a process ask for the memory of such a node, and does nothing about it.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -15,6 +16,7 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <sched.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -26,6 +28,8 @@ enum { DEFAULT_CPUS = 64, FIELDS_BEFORE_START_TIME = 20 };
 
 static char masks[PATH_MAX / 2];
 static size_t mask_bytes;
+static int has_any_numa;
+static __typeof__(syscall) *next_syscall;
 
 /* Read at load, because slurmstepd clears its environment. */
 __attribute__((constructor)) static void find_masks(void)
@@ -34,6 +38,24 @@ __attribute__((constructor)) static void find_masks(void)
 	(void)snprintf(masks, sizeof masks, "%s", directory ? directory : "/nonexistent");
 	const char *cpus = getenv("CLUSTER_CPUS");
 	mask_bytes = (cpus ? strtoul(cpus, NULL, 10) : DEFAULT_CPUS) / CHAR_BIT;
+	has_any_numa = getenv("ANY_NUMA") != NULL;
+	next_syscall = (__typeof__(syscall) *)dlsym(RTLD_NEXT, "syscall");
+}
+
+long syscall(long sysno, ...)
+{
+	long words[6];
+	va_list list;
+	va_start(list, sysno);
+	for (size_t i = 0; i < sizeof words / sizeof *words; i++)
+		words[i] = va_arg(list, long);
+	va_end(list);
+	/* Another library's constructor may come before ours. */
+	if (!next_syscall)
+		find_masks();
+	if (sysno == SYS_set_mempolicy && has_any_numa)
+		return 0;
+	return next_syscall(sysno, words[0], words[1], words[2], words[3], words[4], words[5]);
 }
 
 int gethostname(char *name, size_t len)
