@@ -5,33 +5,48 @@ CARGO_TARGET_DIR ?= target
 SUITES ?= trixie forky
 FUZZ_SECONDS ?= 180
 BENCH ?= *
+HOST := $(shell uname -m)
+# The packages are for glibc 2.28, and their compilers come through micromamba.
+ARCHITECTURES ?= $(if $(shell command -v micromamba),x86_64 aarch64)
+# With PORTABLE=1, `make` gives the packages' files too, so that the tests run what is shipped.
+PORTABLE ?=
 
 BUILT := $(abspath $(CARGO_TARGET_DIR))/dist
 PACKAGES := $(abspath $(CARGO_TARGET_DIR))/packages
+FILES := libtopobind.so topobind
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src crates/node crates/gpu crates/counters kernels -type f)
+# For the tests' build, if Slurm has a prefix of its own.
+HEADERS := $(filter-out /usr/include,$(shell scripts/slurm-headers))
+ifneq ($(HEADERS),)
+export SLURM_INCLUDE_DIR := $(HEADERS)
+endif
 # Always for the whole workspace: another choice of packages has other features, and is built anew.
 TEST := cargo test --locked --no-fail-fast --workspace
 # Many tests wait for Slurm more than they compute.
 export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 2)))
 
-.PHONY: all demo downloads build-tests test test-deployment test-releases test-packages test-guest \
-	test-frameworks test-network test-gpu lint check-aarch64 deny bench fuzz kernels install uninstall deb rpm clean
+.PHONY: all portable demo downloads build-tests test test-deployment test-releases test-packages test-guest \
+	test-frameworks test-network test-gpu lint deny bench fuzz kernels install uninstall deb rpm clean
 
 # Real files, so that `sudo make install` after `make` needs no Rust. They are copies, because other
 # cargo commands replace the originals with ones of other features.
 all: $(BUILT)/libtopobind.so $(BUILT)/topobind
 
-# Alone, and without the command's parts: cargo optimises across crates only for a single crate type.
-$(BUILT)/libtopobind.so: $(SOURCES)
+ifeq ($(PORTABLE),)
+$(BUILT)/topobind $(BUILT)/libtopobind.so: $(SOURCES)
 	@scripts/install-packages build
-	cargo rustc --locked --lib --crate-type cdylib --profile plugin --no-default-features --features spank \
-	    --config 'build.rustflags = ["--cfg", "plugin_only"]'
-	@install -D $(CARGO_TARGET_DIR)/plugin/libtopobind.so $@
+	scripts/build $@
+else
+$(addprefix $(BUILT)/,$(FILES)): $(BUILT)/%: $(BUILT)/$(HOST)/%
+	@install $< $@
+endif
 
-$(BUILT)/topobind: $(SOURCES)
-	cargo build --locked --release --no-default-features --features cli
-	@install -D $(CARGO_TARGET_DIR)/release/topobind $@
+$(foreach architecture,x86_64 aarch64,$(addprefix $(BUILT)/$(architecture)/,$(FILES))): $(SOURCES)
+	@scripts/install-packages build
+	scripts/build $@ $(notdir $(@D))
+
+portable: $(foreach architecture,$(ARCHITECTURES),$(addprefix $(BUILT)/$(architecture)/,$(FILES)))
 
 demo:
 	@scripts/install-packages demo
@@ -45,6 +60,7 @@ downloads:
 	for chroot in trixie:in-guest $(SUITES); do scripts/in-release $$chroot || exit; done
 	scripts/install-frameworks
 	scripts/install-apptainer
+	scripts/from-conda slurm slurm=22.05
 	for mpi in openmpi-4 openmpi-5; do scripts/install-mpi $$mpi || exit; done
 
 build-tests:
@@ -65,8 +81,8 @@ test-releases: all
 	    TOPOBIND_SUITE=$$suite $(TEST) --test slurm --test prolog -- --skip five_hundred_steps || status=1; \
 	done; exit $$status
 
-test-packages: all
-	@scripts/install-packages test deb rpm
+test-packages: all portable
+	@scripts/install-packages test deb rpm packages
 	$(TEST) --test packages
 
 test-guest test-frameworks test-network: test-%: all
@@ -81,11 +97,6 @@ test-gpu: $(if $(shell command -v cargo),$(BUILT)/topobind)
 lint:
 	@scripts/install-packages lint
 	scripts/lint
-
-check-aarch64:
-	@scripts/install-packages aarch64
-	BINDGEN_EXTRA_CLANG_ARGS=-I/usr/aarch64-linux-gnu/include \
-	    scripts/tool aarch64 cargo check --locked --target aarch64-unknown-linux-gnu --target-dir $(CARGO_TARGET_DIR)/aarch64
 
 deny:
 	scripts/tool cargo-deny cargo deny --locked check licenses bans
@@ -108,9 +119,19 @@ install: all
 uninstall:
 	@packaging/uninstall "$(PREFIX)" "$(DESTDIR)"
 
+ifeq ($(ARCHITECTURES),)
 deb rpm: all
 	@scripts/install-packages $@
+	@echo "Without micromamba, the package is only for this machine's architecture and glibc." >&2
 	@packaging/$@ $(BUILT) $(VERSION) $(PACKAGES)
+else
+# This machine's own build of the command writes the manual pages for all.
+deb rpm: portable $(BUILT)/$(HOST)/topobind
+	@scripts/install-packages $@
+	@for architecture in $(ARCHITECTURES); do \
+	    MANUAL_FROM=$(BUILT)/$(HOST)/topobind packaging/$@ $(BUILT)/$$architecture $(VERSION) $(PACKAGES) || exit; \
+	done
+endif
 
 clean:
 	cargo clean

@@ -1,10 +1,14 @@
 # Packs what `make rpm` has built and staged.
 %global debug_package %{nil}
 %global _build_id_links none
+# The files are stripped already, and may be for another architecture than this machine's tools.
+%global __strip /bin/true
+# The rpm of RHEL 8.0 cannot read zstd.
+%global _binary_payload w9.gzdio
 
 Name:    topobind
 Version: %{package_version}
-Release: 1%{?dist}
+Release: 1
 Summary: Topology-aware GPU binding and link health checks for Slurm
 License: MIT OR Apache-2.0
 

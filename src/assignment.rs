@@ -59,7 +59,7 @@ impl Assignment {
                 *value = rank.to_string();
             }
         }
-        if self.value("RANK").is_some() {
+        if self.has_added("NODE_RANK") {
             self.variables.insert("NODE_RANK".to_owned(), node_rank().map(|it| it.to_string()));
         }
     }
@@ -68,14 +68,28 @@ impl Assignment {
         self.variables.get(name)?.as_deref()
     }
 
+    fn has_added(&self, name: &str) -> bool {
+        self.value("TOPOBIND_ADDED").is_some_and(|names| names.split(',').any(|it| it == name))
+    }
+
+    /// Fits the variables to the task's program and its arguments. `var` are those that it starts with.
+    pub fn fit_to_command(&mut self, command: &[String], var: &dyn Fn(&str) -> Option<String>) {
+        // Such a torchrun would wait for the other nodes at a place of its own.
+        if command.iter().any(|word| word == "--standalone") || var("PET_STANDALONE").is_some() {
+            for name in ["PET_NNODES", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT"] {
+                if self.has_added(name) {
+                    self.variables.insert(name.to_owned(), None);
+                }
+            }
+        }
+        self.pass_into_container(command, var);
+    }
+
     /// For PyTorch's rank 0: one line if another program has the port on which it is to listen.
     pub fn taken_port(&self) -> Option<String> {
-        let added = self.value("TOPOBIND_ADDED")?;
         let (_, name) = [("RANK", "MASTER_PORT"), ("PET_NODE_RANK", "PET_MASTER_PORT")]
             .into_iter()
-            .find(|(rank, port)| {
-                self.value(rank) == Some("0") && added.split(',').any(|it| it == *port)
-            })?;
+            .find(|(rank, port)| self.value(rank) == Some("0") && self.has_added(port))?;
         let port: u16 = self.value(name)?.parse().ok()?;
         // It binds as PyTorch will, and never listens, so no other rank can reach it.
         let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).ok()?;

@@ -35,6 +35,7 @@ fn init(call: &Call) {
         Context::Step => call.register_option(),
         Context::Slurmd => {
             let config = logged_config(call);
+            warn_if_release_is_unknown();
             bench_hook::log_obstacle(&config, node::snapshot::slurm_conf().as_deref());
             node::snapshot::refresh(&config);
         }
@@ -72,6 +73,16 @@ fn job_epilog(call: &Call) -> Admission {
     };
     log_problems(&problems);
     bench_hook::epilog(&config, &Job::from_env(id))
+}
+
+/// For slurmd's log, and for the user of each step that asks for `topo`.
+fn warn_if_release_is_unknown() {
+    if ffi::release().is_none() {
+        log::warn!(
+            "this release of Slurm is newer than any that topobind knows, so there is no layout across \
+             nodes and no site default, and --gpus-per-task needs gpus= beside it; upgrade topobind"
+        );
+    }
 }
 
 fn logged_config(call: &Call) -> Config {

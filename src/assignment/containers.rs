@@ -32,28 +32,71 @@ fn prefixes(program: &str) -> &'static [&'static str] {
     }
 }
 
-/// Whether a command may start a container without the variables that it was given. In doubt it does.
-pub fn clears_environment(command: &[String], var: &dyn Fn(&str) -> Option<String>) -> bool {
-    let Some((program, words)) = command.split_first() else { return false };
-    let modes = ["CLEANENV", "CONTAINALL", "COMPAT", "OCI"];
+/// Apptainer's or Singularity's own words in a command. They end at the image or just after it, since
+/// a word after an option may be that option's value.
+fn options(command: &[String]) -> &[String] {
+    let is_runtime =
+        command.first().is_some_and(|it| ["apptainer", "singularity"].contains(&file_name(it)));
+    let may_take_value = |word: &String| word.starts_with('-') && !word.contains('=');
+    let is_operand = |two: &[String]| !two[1].starts_with('-') && !may_take_value(&two[0]);
+    let verb =
+        command.iter().position(|word| ["exec", "run", "shell", "test"].contains(&word.as_str()));
+    let words = verb.filter(|_| is_runtime).map_or(&[][..], |verb| &command[verb..]);
+    &words[..words.windows(2).position(is_operand).map_or(words.len(), |at| at + 1)]
+}
+
+/// Whether a command starts such a runtime in one of these modes, given by their options and letters.
+fn has_mode(
+    command: &[String],
+    var: &dyn Fn(&str) -> Option<String>,
+    modes: &[&str],
+    letters: &[char],
+) -> bool {
     let is_flag = |word: &String| match word.strip_prefix("--") {
-        Some(long) => {
-            modes.contains(&long.split('=').next().unwrap_or(long).to_uppercase().as_str())
-        }
-        None => word.starts_with('-') && word.contains(['e', 'C']),
+        Some(long) => modes.contains(&long.trim_end_matches("=true")),
+        None => word
+            .strip_prefix('-')
+            .is_some_and(|it| it.contains(letters) && it.chars().all(|c| "eCcfinpuw".contains(c))),
     };
-    let is_set =
-        |mode| ["APPTAINER", "SINGULARITY"].iter().any(|it| var(&format!("{it}_{mode}")).is_some());
-    ["podman", "podman-hpc", "docker"].contains(&file_name(program))
-        || !prefixes(program).is_empty() && (words.iter().any(is_flag) || modes.iter().any(is_set))
+    let is_set = |mode: &&str| {
+        let values =
+            ["APPTAINER", "SINGULARITY"].map(|it| var(&format!("{it}_{}", mode.to_uppercase())));
+        values.iter().flatten().any(|value| !["", "0", "false"].contains(&value.as_str()))
+    };
+    command.first().is_some_and(|program| !prefixes(program).is_empty())
+        && (options(command).iter().any(is_flag) || modes.iter().any(is_set))
+}
+
+/// Whether a command starts a container without the variables that it was given.
+pub fn clears_environment(command: &[String], var: &dyn Fn(&str) -> Option<String>) -> bool {
+    command.first().is_some_and(|it| ["podman", "podman-hpc", "docker"].contains(&file_name(it)))
+        || has_mode(command, var, &["cleanenv", "containall", "compat", "oci"], &['e', 'C'])
+}
+
+/// For one of several tasks on a node: a line if its command keeps them from sharing memory.
+pub fn isolation(command: &[String], var: &dyn Fn(&str) -> Option<String>) -> Option<&'static str> {
+    let binds =
+        ["APPTAINER_BIND", "APPTAINER_BINDPATH", "SINGULARITY_BIND"].into_iter().filter_map(var);
+    let mut lists = options(command).iter().map(|word| word.replace("-B", "")).chain(binds);
+    let has_dev = lists.any(|list| list.split([',', ':', '=']).any(|path| path == "/dev"));
+    (has_mode(command, var, &["contain", "containall", "compat"], &['c', 'C']) && !has_dev).then_some(
+        "each rank's container has a /dev/shm of its own, so NCCL and RCCL use no NVLink or XGMI between \
+         them; use --cleanenv in place of --containall, or add -B /dev",
+    )
 }
 
 impl Assignment {
-    /// Lists the variables that a container needs, for a task that starts with the variables `var`.
+    /// Lists the variables that a container needs.
     ///
-    /// Where the task's own program is Apptainer, it also gets copies that Apptainer passes on. Behind
-    /// a wrapper it gets none, since they would override whatever the wrapper sets.
-    pub fn pass_into_container(&mut self, program: &str, var: &dyn Fn(&str) -> Option<String>) {
+    /// Where the task's own command is Apptainer with a clean environment, it also gets copies that
+    /// Apptainer passes on. Any other gets none, since they would override what a wrapper, a task prolog
+    /// or the image sets.
+    pub(super) fn pass_into_container(
+        &mut self,
+        command: &[String],
+        var: &dyn Fn(&str) -> Option<String>,
+    ) {
+        let program = command.first().filter(|_| clears_environment(command, var));
         let mut needed = Vec::from_iter(
             (self.variables.iter())
                 .filter(|(name, _)| {
@@ -69,7 +112,10 @@ impl Assignment {
         self.variables.insert(NEEDED.to_owned(), Some(names.clone()));
         for (name, value) in needed.into_iter().chain([(NEEDED.to_owned(), names)]) {
             if !PREFIXES.iter().any(|prefix| var(&format!("{prefix}{name}")).is_some()) {
-                let copies = prefixes(program).iter().map(|prefix| format!("{prefix}{name}"));
+                let copies = program
+                    .iter()
+                    .flat_map(|it| prefixes(it))
+                    .map(|prefix| format!("{prefix}{name}"));
                 self.variables.extend(copies.map(|copy| (copy, Some(value.clone()))));
             }
         }

@@ -13,9 +13,11 @@ const GPUS: &str = "TOPOBIND_GPUS";
 /// The vendors' variables as topobind set them: `NAME=VALUE`, separated by blanks. One that holds
 /// another value by now is the user's own.
 pub const RECORD: &str = "TOPOBIND_VISIBLE";
+/// Set if it was the site's default that placed the task.
+pub const BY_DEFAULT: &str = "TOPOBIND_BY_DEFAULT";
 /// What a placed task has of ours, whatever its request.
-const ALWAYS: [&str; 6] =
-    [GPUS, "TOPOBIND_DEVICES", "TOPOBIND_PCI", "TOPOBIND_NIC", RECORD, NEEDED];
+const ALWAYS: [&str; 7] =
+    [GPUS, "TOPOBIND_DEVICES", "TOPOBIND_PCI", "TOPOBIND_NIC", RECORD, NEEDED, BY_DEFAULT];
 
 /// Our own variables, and those of libraries and frameworks that a placement set. Each comes with
 /// the value to put back, or with `None` if it is to be unset.

@@ -58,10 +58,14 @@ pub(super) fn apply(
             env.extend([
                 ("RANK", text(rank as usize)),
                 ("LOCAL_RANK", text(local_rank)),
-                ("NODE_RANK", node_rank.map(|it| it.to_string())),
                 ("WORLD_SIZE", text(tasks)),
                 ("LOCAL_WORLD_SIZE", text(local_tasks)),
             ]);
+            // A script that starts a step on each node tells each its number in this variable.
+            let is_users = tasks == local_tasks || request.resolved.is_default;
+            if !(is_users && given("NODE_RANK").is_some()) {
+                env.insert("NODE_RANK", node_rank.map(|it| it.to_string()));
+            }
             open.extend([(MASTER_ADDR, host), (MASTER_PORT, port)]);
         }
         // To torchrun each task is a node, so it also works with several on one.
@@ -74,7 +78,8 @@ pub(super) fn apply(
     }
     if cores > 0 {
         env.insert("TOPOBIND_CORES", text(cores));
-        if request.omp == Some(Omp::Threads) {
+        // A task with several GPUs that asked for nothing may start a worker for each.
+        if request.omp == Some(Omp::Threads) && !(request.resolved.is_default && gpus > Some(1)) {
             open.push((THREADS, text((cores / workers.max(1)).max(1))));
         }
     }

@@ -70,7 +70,8 @@ const OVERWRITTEN: [&str; 7] = [
     "PET_NODE_RANK",
 ];
 
-/// The values that the user or the site gave the [`STEERING`] variables, and those that show the MPI.
+/// The values that the user or the site gave the [`STEERING`] variables and `NODE_RANK`, and those
+/// that show the MPI.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Inherited(Vec<(&'static str, String)>);
 
@@ -83,7 +84,7 @@ impl Inherited {
         };
         let values = STEERING
             .into_iter()
-            .chain([CRAY_MPICH, SLURM_MPI])
+            .chain([CRAY_MPICH, SLURM_MPI, "NODE_RANK"])
             .filter_map(|name| Some((name, given(name)?)));
         Self(values.filter(|(_, value)| !value.trim().is_empty()).collect())
     }
@@ -94,7 +95,9 @@ impl Inherited {
 
     /// Lists in a task's variables those that it did not come with, and records its lists.
     pub(super) fn mark_added(&self, env: &mut Variables) {
-        let is_added = |name: &&str| env.contains_key(name) && self.get(name).is_none();
+        let is_added = |name: &&str| {
+            env.contains_key(name) && (OVERWRITTEN.contains(name) || self.get(name).is_none())
+        };
         if let Some(names) = list(STEERING.into_iter().chain(OVERWRITTEN).filter(is_added)) {
             env.insert(ADDED, Some(names));
         }

@@ -150,7 +150,8 @@ impl Request {
         Self {
             preset: self.preset.or(other.preset),
             gpus: self.gpus.or(other.gpus),
-            view: self.view.or(other.view),
+            // torchrun numbers its workers' GPUs from 0, so two tasks cannot share one list.
+            view: self.view.or(other.view).filter(|_| self.preset != Some(Preset::Torchrun)),
             env: self.env.or(other.env),
             cpus: cpu_keys.cpus,
             cores: cpu_keys.cores,

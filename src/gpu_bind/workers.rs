@@ -4,6 +4,7 @@ use topobind_node::idset::IdSet;
 use topobind_node::topology::{Topology, visibility};
 
 use super::environment::list;
+use super::inherited::PET_WORKERS;
 use super::{Cpus, Plan, PlanError, Preset, Rank, Request, Step, View, plan, tensor_groups};
 
 /// Each worker takes the GPU at its local rank in its task's list, so that list gets the order of a
@@ -16,6 +17,9 @@ pub(super) fn plan_for(
     let mut of_tasks = request.clone();
     of_tasks.remove_grid();
     let mut whole = plan(topology, &of_tasks, step)?;
+    let Some(first) = whole.tasks.first() else { return Ok(whole) };
+    let chosen = step.inherited.get(PET_WORKERS).and_then(|it| it.trim().parse::<u16>().ok());
+    let count = chosen.filter(|it| *it > 0).map_or(first.gpus.len() as u32, u32::from);
     let tasks = step.job_tasks.unwrap_or(step.tasks.len() as u32);
     let of_workers = Request {
         preset: Some(Preset::Torch),
@@ -25,28 +29,27 @@ pub(super) fn plan_for(
         cores: None,
         ..request.clone()
     };
-    for (at, task) in whole.tasks.iter_mut().enumerate() {
-        let count = task.gpus.len() as u32;
+    let mut all = Vec::new();
+    for task in &mut whole.tasks {
         let gpus = step.gpus.iter().filter(|(gpu, _)| task.gpus.contains(gpu)).cloned();
-        let ranks =
-            (0..count).map(|it| (Rank(task.rank.0.saturating_mul(count) + it), IdSet::new()));
-        let workers = Step::named(gpus).tasks(ranks).job_tasks(tasks.saturating_mul(count));
-        let workers = workers.beside_nodes(Vec::new(), step.in_blocks);
-        let planned = plan(topology, &of_workers, &workers)?;
-        // Under `view=all` the list is that of all tasks, and a MIG instance is alone in its own.
-        let first = &planned.tasks[0].env;
-        if request.view != Some(View::All) && !visibility::is_mig(topology.gpu(task.gpus[0])) {
+        let rank = |worker| Rank(task.rank.0.saturating_mul(count).saturating_add(worker));
+        let workers = Step::named(gpus).tasks((0..count).map(|it| (rank(it), IdSet::new())));
+        let workers =
+            plan(topology, &of_workers, &workers.job_tasks(tasks.saturating_mul(count)))?.tasks;
+        // A MIG instance is alone in its list.
+        if workers.len() == task.gpus.len() && !visibility::is_mig(topology.gpu(task.gpus[0])) {
             task.env
-                .extend(first.clone().into_iter().filter(|(name, _)| visibility::is_list(name)));
-            let order = || planned.tasks.iter().map(|worker| topology.gpu(worker.gpus[0]));
+                .extend(workers[0].env.clone().into_iter().filter(|it| visibility::is_list(it.0)));
+            let order = || workers.iter().map(|worker| topology.gpu(worker.gpus[0]));
             let addresses: Option<Vec<_>> = order().map(|gpu| gpu.pci).collect();
             task.env.insert("TOPOBIND_GPUS", list(order().map(|gpu| gpu.index)));
             task.env.insert("TOPOBIND_PCI", addresses.and_then(list));
         }
-        let size = request.tp.filter(|_| at == 0);
-        whole.notes.extend(
-            size.and_then(|it| tensor_groups::note(topology, it, &workers, &planned.tasks)),
-        );
+        all.extend(workers);
     }
+    let node = Step::default().beside_nodes(Vec::new(), step.in_blocks);
+    whole
+        .notes
+        .extend(request.tp.and_then(|size| tensor_groups::note(topology, size, &node, &all)));
     Ok(whole)
 }

@@ -23,6 +23,7 @@ pub enum Form {
 
 /// How the GPUs of a step are to be bound.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(clippy::large_enum_variant, reason = "a command has only a few")]
 pub enum Binding {
     /// Nothing is said about them.
     Absent,

@@ -168,6 +168,9 @@ pub fn send(context: Context) {
 /// When `srun` is about to launch the step. In a het step the call is about one of the components.
 pub fn launch(call: &Call) {
     let (mut state, tasks, nodes) = (state(), call.component_tasks(), call.nodes());
+    if state.sent.iter().any(|component| component.request.is_some()) {
+        super::warn_if_release_is_unknown();
+    }
     if state.grid.as_ref().is_some_and(|grid| !grid.confirm(tasks, nodes)) {
         state.sent.iter_mut().for_each(|component| grid::remove_from(&mut component.request));
         host::set_var(request_variable::VARIABLE, Some(&request_variable::encode(&state.sent)));

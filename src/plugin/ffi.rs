@@ -7,7 +7,9 @@ mod exports;
 pub(super) mod layout;
 pub(super) mod pmix;
 
-use std::ffi::{CStr, CString, c_char, c_long};
+use std::ffi::{CStr, CString, OsStr, c_char, c_long, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 pub(super) use call::{Call, Context};
@@ -42,6 +44,36 @@ pub(super) fn release() -> Option<Release> {
     // SAFETY: `long slurm_api_version(void)` in every release; it returns a constant.
     let api = unsafe { host_symbol::<extern "C" fn() -> c_long>(c"slurm_api_version") }?;
     Release::of_api(api() as u32)
+}
+
+/// The release that the host's own plugins are for, whether or not it is a known one.
+///
+/// No function gives it before a hook runs. But Slurm keeps its plugins beside its library, and one of
+/// them is in every installation and does nothing when it is loaded.
+fn release_of_slurms_plugins() -> Option<Release> {
+    // SAFETY: only the symbol's address is used.
+    let library = file_of(unsafe { host_symbol::<*const c_void>(c"spank_context") }?);
+    let library = library.filter(|path| path.is_absolute())?;
+    // SAFETY: it is Slurm's own, has no constructor, and like each plugin has this number.
+    unsafe {
+        let plugin =
+            Library::open(Some(library.with_file_name("hash_k12.so")), libc::RTLD_LAZY).ok()?;
+        Some(Release::of_plugin_version(**plugin.get::<*const u32>(c"plugin_version").ok()?))
+    }
+}
+
+/// The file that holds an address.
+fn file_of(address: *const c_void) -> Option<PathBuf> {
+    // SAFETY: `Dl_info` is plain pointers, for which zero is null; `dladdr` fills in a path that
+    // lives as long as the library.
+    let path: PathBuf = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(address, &raw mut info) == 0 || info.dli_fname.is_null() {
+            return None;
+        }
+        OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into()
+    };
+    Some(path)
 }
 
 /// A copy of a C string, or `None` for null.

@@ -14,6 +14,8 @@ pub const VARIABLE: &str = "SLURM_TOPOBIND";
 pub(super) const RANK_ZERO: &str = "SLURM_TOPOBIND_RANK0";
 /// Set if each tensor group lies within one of Slurm's blocks.
 pub(super) const IN_BLOCKS: &str = "SLURM_TOPOBIND_BLOCKS";
+/// Set if `srun` has refused a step too late to keep it from starting, and has said why.
+pub(super) const REFUSED: &str = "SLURM_TOPOBIND_REFUSED";
 /// Slurm's `--gpus`, the only option under which the nodes may get different numbers of them.
 pub(super) const GPU_TOTAL: &str = "SLURM_TOPOBIND_GPUS";
 

@@ -61,6 +61,9 @@ fn a_clean_container_has_the_variables_and_whatever_the_user_sets_wins() {
     let cluster = Setup::plugin("topology=mi250x").start();
     let setting = with_apptainer(&cluster);
     cluster.write("wrapper", "export ROCR_VISIBLE_DEVICES=7; exec \"$@\"");
+    cluster
+        .sh("printf '#!/bin/sh\\necho export ROCR_VISIBLE_DEVICES=7' >prolog; chmod +x prolog")
+        .exits(0);
     let topo = "topo:for=torch:gpus=4:view=own:mem=keep";
     let (ours, theirs) = (["0 2,3,4,5", "1 0,1,6,7"], ["0 7", "1 7"]);
     for (start, expected) in [
@@ -74,6 +77,7 @@ fn a_clean_container_has_the_variables_and_whatever_the_user_sets_wins() {
             ours,
         ),
         (format!("{STEP} --gpu-bind={topo} sh wrapper apptainer exec"), theirs),
+        (format!("{STEP} --gpu-bind={topo} --task-prolog=./prolog apptainer exec"), theirs),
         (
             format!("{STEP} --gpu-bind={topo} apptainer exec -C --env ROCR_VISIBLE_DEVICES=7"),
             theirs,
@@ -110,19 +114,21 @@ fn show_says_what_a_container_has_lost_and_the_manuals_line_for_a_wrapper_mends_
     cluster.write("mended", ". ./mend; exec \"$@\"");
     let step = "srun -Q --exclusive -n2 -c32 --gpus=2 --gpu-bind=topo:for=torch:mem=keep";
     for (start, words) in [
-        ("apptainer exec --containall", None),
+        ("apptainer exec --containall -B /dev", None),
+        ("apptainer exec --containall", Some("shares no /dev/shm")),
         (
             "bash wrapper apptainer exec --containall",
             Some("no list of GPUs and no rank has reached"),
         ),
         ("bash wrapper apptainer exec --cleanenv", Some("container")),
-        ("bash mended apptainer exec --containall", None),
+        ("sh mended apptainer exec --cleanenv", None),
     ] {
         let run = cluster.sh(&format!(
             "{setting}; {step} {start} model.sif topobind show --topology mi250x --wait 100"
         ));
         let has_lost = |line: &&str| {
-            line.contains("pass in the variables") && line.contains(words.unwrap_or(""))
+            line.contains(words.unwrap_or("container"))
+                || words.is_none() && line.contains("/dev/shm")
         };
         assert_eq!(run.stdout.lines().count(), 2, "{run:?}");
         assert_eq!(
@@ -130,7 +136,10 @@ fn show_says_what_a_container_has_lost_and_the_manuals_line_for_a_wrapper_mends_
             2 * words.iter().count(),
             "{start}: {run:?}"
         );
-        assert!(!run.stdout.contains("wrapper") && !run.stderr.contains("not compared"), "{run:?}");
+        assert!(
+            !run.stdout.contains("wrapper") && !run.stderr.contains("ranks 1 were not"),
+            "{run:?}"
+        );
     }
 }
 

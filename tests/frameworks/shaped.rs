@@ -21,23 +21,22 @@ fn the_whole_launch_line_keeps_tensor_groups_on_nodes_and_gives_the_loss_of_a_pl
         "sh -c 'RANK=$SLURM_PROCID WORLD_SIZE=8 MASTER_ADDR=n1 MASTER_PORT=29500 python mesh.py'";
     let plain = results(with_python(&cluster, &format!("{ON_ETH0} {job} srun {plain}")));
 
-    let line =
-        containers::recipe("--containall model.sif python").replace("tp=8:pp=4", "tp=2:pp=2");
+    let line = containers::recipe("--cleanenv model.sif python").replace("tp=8:pp=4", "tp=2:pp=2");
     let setting = containers::with_apptainer(&cluster);
-    let ours = with_python(&cluster, &format!("{setting}; cp mesh.py train.py; {job} {line}"));
-    // The hosts have two real cores between them.
-    assert!(
-        fault_lines(&ours).iter().all(|line| line.contains("CPUs") || line.contains("core")),
-        "{ours:?}"
-    );
-    let ours = results(ours);
+    let [clean, contained] = ["--cleanenv", "--containall"].map(|mode| {
+        let line = line.replace("--cleanenv", mode);
+        let run = with_python(&cluster, &format!("{setting}; cp mesh.py train.py; {job} {line}"));
+        let warnings = fault_lines(&run).iter().filter(|line| line.contains("/dev/shm")).count();
+        assert_eq!(warnings, usize::from(mode == "--containall"), "{run:?}");
+        results(run)
+    });
 
     let step = containers::recipe("for=torchrun").replace("tp=8:pp=4", "tp=2:pp=2");
     let job = "salloc -Q -N4 --gpus-per-node=2";
     let agents =
         results(with_python(&cluster, &format!("{ON_ETH0} cp mesh.py train.py; {job} {step}")));
     assert_eq!(field(&plain, 2), [["n1,n2"; 4], ["n3,n4"; 4]].concat().join(" "));
-    for lines in [ours, agents] {
+    for lines in [clean, contained, agents] {
         assert_eq!(field(&lines, 1), "n1 n1 n3 n3 n2 n2 n4 n4");
         assert_eq!(field(&lines, 2), [["n1,n3"; 4], ["n2,n4"; 4]].concat().join(" "));
         assert_eq!(field(&lines, 3), field(&plain, 3));

@@ -43,7 +43,7 @@ fn the_manuals_roll_out_ends_in_a_job_on_part_of_the_node_that_is_bound_and_chec
     assert!(is_loaded());
 
     let keys = "prolog=drain backend=sim deadline=300";
-    guest.root(&format!("sed -i '/^required/s/$/ {keys}/' /etc/slurm/plugstack.conf.d/*"));
+    guest.root(&format!("sed -i '/^optional/s/$/ {keys}/' /etc/slurm/plugstack.conf.d/*"));
     guest.allocate("bob", "--gpus=4");
     let tasks = guest.tasks("alice", "srun -n2 -c2 --gpus-per-task=2 --gpu-bind=topo probe");
     assert_eq!(column(&tasks, "TOPOBIND_GPUS").split([' ', ',']).count(), 4);

@@ -86,6 +86,31 @@ fn autodetect_full_goes_by_nvml_only_where_slurm_can_use_it() {
     assert_eq!(tested(&check()), [0]);
 }
 
+/// No Slurm with this method is packaged yet, so the expected order is that of its source.
+#[test]
+fn autodetect_amd_goes_by_pci_addresses_and_is_the_last_choice_of_full() {
+    let gpu = |(index, bus)| {
+        let (pci, device) =
+            (format!("0000:{bus}:00.0"), format!("/dev/dri/renderD{}", 128 + index));
+        json!({"index": index, "vendor": "amd", "pci": pci, "device": device})
+    };
+    let gpus = Vec::from_iter(["c1", "03", "85"].into_iter().enumerate().map(gpu));
+    for method in ["amd", "full"] {
+        let conf = CONSTRAINED.replace("gpu:8", "gpu:3");
+        let node = site(&format!("{conf}PluginDir=plugins\n"), &format!("AutoDetect={method}"));
+        std::fs::create_dir(node.path("plugins")).unwrap();
+        node.write("plugins/gres_gpu.so", "");
+        node.write("plugins/gpu_amd.so", "");
+        node.write("node.json", json!({"version": 1, "gpus": gpus}).to_string());
+        assert_eq!(
+            [0, 1, 2].map(|it| tested(&node.sim(&format!("node.json --gres {it}")))),
+            [[1], [2], [0]]
+        );
+    }
+    let partitioned = site(CONSTRAINED, "AutoDetect=amd").sim("mi300x-cpx --gres 0");
+    assert!(reason(&partitioned).contains("does not find compute partitions"), "{partitioned:?}");
+}
+
 #[test]
 fn a_display_card_is_left_out_whether_or_not_devices_are_constrained() {
     let gpu = |(index, model)| {

@@ -1,8 +1,13 @@
 //! Each way to install ends in something that works away from the checkout.
 #![cfg(all(feature = "cli", feature = "spank"))]
 
+mod alerts;
+mod building;
+mod portable;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use tempfile::TempDir;
 use topobind_testkit::{cluster, common};
@@ -10,7 +15,7 @@ use topobind_testkit::{cluster, common};
 use crate::cluster::{Setup, column};
 use crate::common::{Run, output, skip};
 
-const FILES: [&str; 8] = [
+const FILES: [&str; 10] = [
     "bin/topobind",
     "lib/topobind/topobind.so",
     "share/topobind/plugstack.conf.example",
@@ -19,6 +24,8 @@ const FILES: [&str; 8] = [
     "share/man/man8/spank-topobind.8",
     "share/bash-completion/completions/topobind",
     "share/doc/topobind/README.md",
+    "share/topobind/alerts.yml",
+    "lib/topobind/periodic-check",
 ];
 
 /// Runs `make` in a source tree, as if from a shell.
@@ -26,11 +33,19 @@ const FILES: [&str; 8] = [
 fn make(tree: &Path, target_dir: &Path, arguments: &[&str]) -> Run {
     let mut make = Command::new("make");
     make.arg("--silent").args(arguments).current_dir(tree).env("CARGO_TARGET_DIR", target_dir);
-    Run::of(make.env_remove("MAKEFLAGS").env_remove("MAKELEVEL"), "").exits(0)
+    Run::of(make.env_remove("MAKEFLAGS").env_remove("MAKELEVEL").env_remove("PORTABLE"), "")
+        .exits(0)
 }
 
-fn package(kind: &str) -> PathBuf {
-    make(&common::source(""), common::target_dir(), &[kind]).stdout.lines().last().unwrap().into()
+/// The package of a kind whose name has this architecture.
+fn package(kind: &str, architecture: &str) -> PathBuf {
+    static MADE: LazyLock<Run> =
+        LazyLock::new(|| make(&common::source(""), common::target_dir(), &["deb", "rpm"]));
+    MADE.stdout
+        .lines()
+        .find(|path| path.ends_with(&format!("{architecture}.{kind}")))
+        .unwrap()
+        .into()
 }
 
 /// Switches the plugin on with this line. The check shows that it finds its command by itself.
@@ -61,7 +76,7 @@ fn git_url() -> Option<String> {
 
 #[test]
 fn the_deb_binds_a_real_srun_and_switches_nothing_on() {
-    let deb = package("deb");
+    let deb = package("deb", output("dpkg", &[&"--print-architecture"]).trim());
     let root = TempDir::new().unwrap();
     let mut dpkg = Command::new("dpkg");
     dpkg.arg("--root").arg(root.path()).args([
@@ -76,13 +91,13 @@ fn the_deb_binds_a_real_srun_and_switches_nothing_on() {
         assert!(prefix.join(file).exists() || prefix.join(format!("{file}.gz")).exists(), "{file}");
     }
     assert!(!output("dpkg-deb", &[&"--contents", &deb]).contains("/etc"));
-    assert_eq!(example_line(&prefix), "required /usr/lib/topobind/topobind.so");
+    assert_eq!(example_line(&prefix), "optional /usr/lib/topobind/topobind.so");
     binds_and_checks(&format!("required {}", prefix.join(FILES[1]).display()));
 }
 
 #[test]
 fn the_rpm_holds_the_same_files_and_needs_no_slurm_release() {
-    let rpm = package("rpm");
+    let rpm = package("rpm", std::env::consts::ARCH);
     let database = TempDir::new().unwrap();
     let query = |what| output("rpm", &[&"--dbpath", &database.path(), &"-qp", &what, &rpm]);
     let listed = query("--list");
@@ -118,7 +133,7 @@ fn make_install_from_a_clone_binds_a_real_srun_and_uninstall_leaves_no_file() {
     );
     assert_eq!(
         example_line(&staged.join("usr/local")),
-        "required /usr/local/lib/topobind/topobind.so"
+        "optional /usr/local/lib/topobind/topobind.so"
     );
     binds_and_checks(&example_line(&prefix));
 

@@ -71,3 +71,15 @@ fn two_ranks_on_one_core_are_both_told() {
     let run = run.says("the CPUs of local ranks 2 were not compared");
     assert!(run.stdout.ends_with("it shares cores with local rank 1\n"), "{run:?}");
 }
+
+#[test]
+fn under_torchrun_a_worker_has_threads_for_its_cores_and_the_gpu_of_its_local_rank() {
+    let shell = Shell::new();
+    let worker = "TORCHELASTIC_RUN_ID=x LOCAL_RANK=1 LOCAL_WORLD_SIZE=8 RANK=1 WORLD_SIZE=8";
+    let exec = "$T exec $MI --bind topo:omp=threads printenv OMP_NUM_THREADS";
+    let run =
+        shell.run(&format!("{worker} OMP_NUM_THREADS=1 {exec}; {worker} OMP_NUM_THREADS=3 {exec}"));
+    assert_eq!(run.stdout, "8\n3\n");
+    let report = shell.run(&format!("{worker} $T show $MI --json --wait 0")).json();
+    assert_eq!(report["gpus"], json!([1]));
+}

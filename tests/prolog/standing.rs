@@ -115,13 +115,18 @@ fn a_state_directory_that_root_cannot_write_is_said_by_the_check_and_by_doctor()
 
 /// NHC gives a command 5 s, and a check takes that long just to tell a hang.
 #[test]
-fn the_manuals_script_for_nhc_ends_at_once_and_the_node_is_drained_later() {
+fn the_script_for_nhc_ends_within_its_limit_and_the_node_is_drained_later() {
     let drill = Drill::of(Setup::plugin(""));
     drill.faults("hang:2");
-    let blocks = topobind_testkit::manual::blocks(&common::source("docs/health.md"), "sh");
-    let script = blocks.iter().find(|block| block.contains("setsid")).unwrap();
-    drill.cluster.write("nhc", &script.replace("PATH=", "PATH=$PATH:"));
-    drill.cluster.sh("SLURMD_NODENAME=n1 TOPOBIND_SYSLOG=off sh nhc | cat").exits(0);
+    let script = common::source("packaging/periodic-check");
+    let prefix = format!(
+        "install -D -t lib/topobind {}; mkdir bin; ln -s $(command -v topobind) bin",
+        script.display()
+    );
+    drill.cluster.sh(&prefix).exits(0);
+    // NHC reads the command's output to its end, as `cat` does.
+    let nhc = "SLURMD_NODENAME=n1 TOPOBIND_SYSLOG=off timeout 5 sh -c 'lib/topobind/periodic-check | cat'";
+    drill.cluster.sh(nhc).exits(0);
     assert_eq!(drill.reason(), None);
     drill.await_drain();
     assert!(drill.reason().unwrap().contains("hung"));

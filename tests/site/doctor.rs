@@ -282,7 +282,7 @@ fn an_upgrade_to_an_unknown_slurm_is_named_before_the_restart() {
         &[
             (upgraded, "error release", "Slurm 31.05 is not among the known releases"),
             (upgraded, "error release", "take its line out of plugstack.conf"),
-            (&format!("rm future/srun; {upgraded}"), "warning release", "though the plugin loads"),
+            (&format!("rm future/srun; {upgraded}"), "warning release", "lays out no grid"),
             (
                 &format!("key default=topo; {upgraded}"),
                 "warning plugstack",

@@ -45,7 +45,7 @@ fn it_has_no_gpu_library_and_no_reader_of_other_tools_output() {
 }
 
 #[test]
-fn it_takes_the_version_of_a_known_slurm_and_keeps_its_own_for_any_other() {
+fn it_takes_the_version_of_a_known_slurm_and_keeps_its_own_in_any_other_program() {
     let directory = tempfile::tempdir().unwrap();
     let host = directory.path().join("host");
     common::compile("tests/site/host.c", &host, &["-rdynamic", "-ldl"]);
@@ -60,11 +60,11 @@ fn it_takes_the_version_of_a_known_slurm_and_keeps_its_own_for_any_other() {
             .unwrap()
     };
     // From the META file of each release.
-    let known = ["22.05", "23.02", "23.11", "24.05", "24.11", "25.05", "25.11", "26.05"];
+    let known = ["22.05", "23.02", "23.11", "24.05", "24.11", "25.05", "25.11", "26.05", "26.11"];
     for (api, release) in (38..).zip(known) {
         assert_eq!(versions(api).0, format!("{release}.0"));
     }
-    for api in [37, 46] {
+    for api in [37, 47] {
         let (plugin, header) = versions(api);
         assert_eq!(plugin, header);
     }

@@ -99,7 +99,9 @@ fn commands_that_need_a_site_are_valid_shell_with_real_options() {
                 assert!(targets.split_whitespace().any(|known| known == *target), "{command}");
             }
             let Some([subcommand, rest @ ..]) = after("topobind") else { continue };
-            let help = topobind([subcommand, "--help"]).exits(0).stdout;
+            let verb = rest.first().filter(|_| *subcommand == "map");
+            let help =
+                topobind([subcommand].into_iter().chain(verb).chain(&["--help"])).exits(0).stdout;
             for option in rest.iter().filter(|word| word.starts_with("--")) {
                 assert!(help.contains(option.split('=').next().unwrap()), "{option} in {command}");
             }

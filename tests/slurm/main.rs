@@ -23,6 +23,7 @@ mod site_default;
 mod spellings;
 mod training;
 mod twins;
+mod unknown_release;
 mod whole_rank;
 
 use cluster::{Cluster, Setup, Task, column};

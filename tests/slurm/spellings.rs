@@ -1,7 +1,7 @@
 //! Every way in which a request can arrive.
 
 use crate::cluster::{Task, column, plugin_lines};
-use crate::common::not_in_this_slurm;
+use crate::common::{compile, not_in_this_slurm};
 use crate::{ROCR, gpus, mi250x};
 
 const JOB: &str = "--exclusive -n2 -c32 --gpus=8";
@@ -215,19 +215,16 @@ fn a_step_started_by_a_bound_task_is_bound_as_it_asks() {
 #[test]
 fn without_the_clients_option_table_a_careful_scan_stands_in() {
     let cluster = mi250x().start();
-    cluster.write("future.c", "long slurm_api_version(void) { return 99L << 16; }\n");
-    cluster.sh("cc -shared -fPIC -o future.so future.c").exits(0);
-    let srun = "LD_PRELOAD=$PWD/future.so:$LD_PRELOAD srun";
-    if cluster.sh(&format!("{srun} true")).stderr.contains("Incompatible Slurm plugin") {
-        return not_in_this_slurm("the header that the library was built with");
-    }
-
-    assert_eq!(
-        gpus(&cluster.tasks(&format!("{srun} {JOB} -J name --gpu-bind topo ./probe"))),
-        HALVES
+    compile(
+        "tests/slurm/programs/future.c",
+        &cluster.dir().join("future.so"),
+        &["-shared", "-fPIC"],
     );
+    let srun = "LD_PRELOAD=$PWD/future.so:$LD_PRELOAD srun";
+    let tasks = |script: &str| Task::all(&cluster.sh(script).exits(0));
+    assert_eq!(gpus(&tasks(&format!("{srun} {JOB} -J name --gpu-bind topo ./probe"))), HALVES);
     let alone = format!("SLURM_GPU_BIND=topo:gpus=2 {srun} --exclusive -n1 -c16 --gpus=8 ./probe");
-    assert_eq!(gpus(&cluster.tasks(&alone)), "4,5");
+    assert_eq!(gpus(&tasks(&alone)), "4,5");
     let echo = cluster.sh(&format!("{srun} --exclusive echo --gpu-bind=topo")).exits(0);
     assert_eq!(echo.stdout, "--gpu-bind=topo\n");
     // The scan cannot tell this value from a program, and stops.

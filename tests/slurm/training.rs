@@ -95,6 +95,16 @@ fn the_layout_follows_the_partitions_topology_in_topology_yaml() {
     for name in ["racks", "fabric"] {
         let file = format!("--switches topology.yaml --topology-name {name}");
         stages_stay_together(&cluster, &format!("{JOB} -p {name}"), &file);
+        let order = |file: &str| {
+            cluster
+                .sh(&format!("topobind map order --grid 4 --hosts n[1-4] {file}"))
+                .exits(0)
+                .stdout
+        };
+        assert_eq!(
+            order(&file.replace("topology.yaml", "<(scontrol show topoconf)")),
+            order(&file)
+        );
     }
     assert_eq!(
         hosts(&cluster.tasks(&format!("{JOB} srun -n4 --gpu-bind=topo:pp=2 ./probe"))),
@@ -141,6 +151,15 @@ fn degrees_are_refused_or_remarked_on_once() {
             1,
             Some("but the job has 6"),
         ),
+        (format!("{JOB} srun {torch}:tp=8"), 1, Some("but the job has 4")),
+        (format!("{JOB} -n32 {torch}:pp=3 srun"), 0, Some("the job's degrees are left out")),
+        (format!("{JOB} srun -n8 --gpu-bind=topo:for=torchrun:tp=8"), 0, None),
+        (format!("PET_NPROC_PER_NODE=6 {JOB} srun --gpu-bind=topo:for=torchrun:tp=3"), 0, None),
+        (
+            format!("PET_NPROC_PER_NODE=4 {JOB} srun --gpu-bind=topo:for=torchrun:tp=8"),
+            0,
+            Some("span nodes"),
+        ),
         (format!("{JOB} srun -n32 {torch}:tp=16"), 0, Some("tensor groups of tp=16 span nodes")),
         (format!("{JOB} srun -n32 -m cyclic {torch}:tp=8"), 0, Some("not consecutive")),
         (format!("{JOB} srun -n32 {torch}:tp=8:pp=2"), 0, None),
@@ -151,6 +170,60 @@ fn degrees_are_refused_or_remarked_on_once() {
             cluster.sh(&format!("{script} true")).exits(status).says(words.unwrap_or_default());
         assert_eq!(fault_lines(&run).len(), words.iter().count(), "{script}: {}", run.stderr);
         cluster.await_idle();
+    }
+}
+
+#[test]
+fn a_refusal_that_comes_late_leaves_the_job_its_nodes() {
+    let cluster = mi250x().nodes(2).start();
+    cluster
+        .write("steps", "srun -c8 --gpu-bind=topo:tp=7 touch ran && exit 9; timeout 60 srun true");
+    let run = cluster.sh("salloc -Q -N2 --exclusive --gpus-per-node=8 bash steps").exits(0);
+    assert!(
+        matches!(plugin_lines(&run)[..], [line] if line.contains("a multiple of 7")),
+        "{run:?}"
+    );
+    assert!(!cluster.dir().join("ran").exists());
+}
+
+#[test]
+fn without_a_task_count_a_step_has_the_tasks_that_it_has_without_a_layout() {
+    let cluster = under("tree", mi250x(), TREE);
+    for (job, step, is_laid_out) in
+        [("-c64", "", true), ("", "-c64", true), ("", "-c32", false), ("-c8", "-c8", false)]
+    {
+        let run = |keys| {
+            cluster
+                .sh(&format!("{JOB} {job} srun {step} --gpu-bind=topo:for=torchrun{keys} ./probe"))
+                .exits(0)
+        };
+        let (ours, plain) = (run(":tp=8:pp=2"), Task::all(&run("")));
+        assert_eq!(Task::all(&ours).len(), plain.len(), "{job} {step}");
+        assert!(
+            !is_laid_out || hosts(&Task::all(&ours)) == "n1 n3 n2 n4",
+            "{job} {step}: {ours:?}"
+        );
+        assert_eq!(ours.stderr.contains("give -n"), !is_laid_out, "{job} {step}: {}", ours.stderr);
+    }
+}
+
+#[test]
+fn a_scripts_own_node_rank_and_a_standalone_torchrun_are_left_alone() {
+    let cluster = Setup::plugin("topology=mi250x default=topo:for=torch:mem=keep").nodes(2).start();
+    let torch = "--gpu-bind=topo:for=torch:mem=keep";
+    for (step, name, expected) in [
+        (format!("-N1 {torch} ./probe"), "NODE_RANK", "5"),
+        ("-N2 ./probe".to_owned(), "NODE_RANK", "5 5"),
+        (format!("-N2 {torch} ./probe"), "NODE_RANK", "0 1"),
+        ("-N2 --gpu-bind=topo:for=torchrun ./probe --standalone".to_owned(), "PET_NNODES", "- -"),
+        (
+            "-n2 -N1 --gpu-bind=topo:for=torchrun:view=all ./probe".to_owned(),
+            "TOPOBIND_DEVICES",
+            "0 0",
+        ),
+    ] {
+        let run = cluster.sh(&format!("NODE_RANK=5 srun -c8 --gpus-per-node=2 {step}")).exits(0);
+        assert_eq!(column(&Task::all(&run), name), expected, "{step}");
     }
 }
 
@@ -221,6 +294,8 @@ fn a_site_default_leaves_a_clean_container_to_slurm() {
         ("apptainer exec --nv a.sif", true),
         ("apptainer exec --containall a.sif", false),
         ("apptainer exec -Ce a.sif", false),
+        ("apptainer exec --overlay b.img --nv -e a.sif", false),
+        ("apptainer exec -B/home a.sif gmx -deffnm -e", true),
         ("podman run a", false),
     ] {
         let run = cluster.sh(&format!("srun -n2 --gpus-per-task=1 ./{command}")).exits(0);
@@ -270,4 +345,7 @@ fn show_judges_a_job_with_and_without_the_plugin() {
             "{run:?}"
         );
     }
+    cluster.set_plugstack(&plugin_line("topology=mi250x default=topo"));
+    let run = cluster.sh(&format!("{job} -n8 -c8 topobind show --topology mi250x --wait 150"));
+    assert_eq!(run.stdout.matches("8 ranks would all take GPU 4").count(), 8, "{run:?}");
 }

@@ -71,6 +71,7 @@ impl Setup {
         let mut command = Command::new(common::source("crates/testkit/cluster/run"));
         command.env_clear().env("PATH", search_path()).env("NODES", "1").env("PLUGSTACK", content);
         command.env("CACHE", common::scratch_dir());
+        command.env("LOCKS", common::scratch_dir().with_file_name("ports"));
         Self(command)
     }
 

@@ -14,7 +14,7 @@ use std::process::Command;
 
 use cpus::Cpus;
 use rendezvous::Rendezvous;
-use topobind::assignment::{self, Assignment};
+use topobind::assignment::{self, Assignment, containers};
 use topobind::gpu_bind::{self, Cores, LauncherOptions, Preset, Rank, Request, Shape, Step};
 use topobind_node::sys::interfaces;
 use topobind_node::sys::placement::{self, MemoryPolicy};
@@ -137,10 +137,19 @@ impl Placer<'_> {
         };
         let meets = self.request.preset.is_some_and(Preset::needs_rendezvous);
         let Rendezvous { address, port, node_rank } =
-            meets.then(|| rendezvous::find(place)).unwrap_or_default();
+            if meets { rendezvous::find(place) } else { Rendezvous::default() };
         let size = place.size.or(self.request.grid.map(|sides| sides.numbers().iter().product()));
         let step = step.job_tasks(size.unwrap_or(0).max(place.local_size));
-        let step = step.environment(own_variable).rendezvous(address, port);
+        // torchrun gives its workers one thread unless it was given a number itself.
+        let given = |name: &str| match (&place.parent, name) {
+            (Some(parent), "OMP_NUM_THREADS")
+                if place.launcher.sets_torch_variables() && parent.var(name).is_none() =>
+            {
+                own_variable(name).filter(|threads| threads != "1")
+            }
+            _ => own_variable(name),
+        };
+        let step = step.environment(given).rendezvous(address, port);
         let step = step.interfaces(interfaces::for_tcp());
 
         let plan = gpu_bind::plan(node, &self.request, &step)?;
@@ -152,7 +161,12 @@ impl Placer<'_> {
             assignment.variables.extend(assignment::slurm_cpu_variables(&plan));
         }
         self.fit_to_launcher(&mut assignment);
-        assignment.pass_into_container(&program.get_program().to_string_lossy(), &own_variable);
+        let words = std::iter::once(program.get_program()).chain(program.get_args());
+        let command = Vec::from_iter(words.map(|word| word.to_string_lossy().into_owned()));
+        assignment.fit_to_command(&command, &own_variable);
+        if place.local_size > 1 {
+            containers::isolation(&command, &own_variable).inspect(|text| warn_once(place, text));
+        }
         let applied = assignment.apply(&mut |name, value| {
             match value {
                 Some(value) => program.env(name, value),

@@ -16,8 +16,8 @@ pub const NVML_TIMEOUT: Duration = Duration::from_secs(20);
 pub struct NodeArgs {
     /// The node to work on, instead of this one
     ///
-    /// A built-in machine (mi250x, mi300x, mi300x-cpx, dgx1, dgx-h100), `-` for standard input, or
-    /// a file or directory: a snapshot, hwloc XML, NCCL or RCCL XML, the output of `nvidia-smi topo
+    /// A built-in machine (mi250x, mi300x, mi300x-cpx, dgx1, dgx-h100, dgx-b200, gh200-4, gb200-4),
+    /// `-` for standard input, or a file or directory: a snapshot, hwloc XML, NCCL or RCCL XML, the output of `nvidia-smi topo
     /// -m`, `rocm-smi` or `amd-smi topology`, or a KFD tree as a directory or .tar.gz. Given again,
     /// later sources fill what earlier ones lack.
     #[arg(long = "topology", value_name = "SOURCE")]

@@ -7,7 +7,7 @@ mod why;
 use std::path::PathBuf;
 
 use serde::Serialize;
-use topobind::gpu_bind::{self, Plan, Rank, Request, Step};
+use topobind::gpu_bind::{self, Plan, PlanError, Rank, Request, Step};
 use topobind::picture;
 use topobind_node::idset::IdSet;
 use topobind_node::sys::interfaces;
@@ -125,7 +125,10 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
     let Setting { node, request, step, simulated, .. } = &setting;
     let masks = args.masks.for_tasks(&setting, args.tasks.map(|tasks| tasks as usize))?;
     let step = step.clone().tasks((0..).map(Rank).zip(masks));
-    let plan = gpu_bind::plan(node, request, &step)?;
+    let plan = gpu_bind::plan(node, request, &step).map_err(|error| match error {
+        PlanError::Grid(_) => Failure::usage(format!("{error}; for several nodes, give --map")),
+        other => other.into(),
+    })?;
     plan.notes.iter().for_each(|note| log::warn!("{note}"));
     let plain = gpu_bind::index_order(node, request, &step)?;
     if args.json {

@@ -68,13 +68,20 @@ pub fn run(args: Args) -> Result<Exit, Failure> {
 
     let seen = Visibility::here(&node);
     let mut report = Report::of(&node, &seen, place.as_ref(), cpus);
-    let own = Peer { cpus: report.cpus.clone(), gpus: report.gpus.clone() };
+    let own = Peer {
+        cpus: report.cpus.clone(),
+        gpus: report.gpus.clone(),
+        shared_memory: peers::shared_memory(),
+    };
     let gpus_of = |var: &dyn Fn(&str) -> Option<String>| {
         own_gpus(&seen.shown_by_all(var), place.as_ref(), var)
     };
     let patience = Duration::from_secs(args.wait);
     let peers = place.iter().flat_map(|place| peers::find(place, &own, patience, &gpus_of));
     report.problems = problems::find(&node, &seen, &report, place.as_ref(), &Vec::from_iter(peers));
+    if place.is_none() && changes::in_container() {
+        log::warn!("no launcher's variables are in this container, so no other rank was compared");
+    }
     // One line in one write, so that the lines of many ranks do not mix.
     output::line(if args.json { serde_json::to_string(&report)? } else { report.to_string() })?;
     Ok(if report.problems.is_empty() { Exit::Done } else { Exit::Bad })

@@ -16,23 +16,34 @@ use topobind_node::topology::visibility::own_variable;
 
 use crate::plugin::binding::{self, Form};
 use crate::plugin::ffi::client::{self as host, Parsed};
-use crate::pmix_map::ProcessMap;
 use crate::pmix_map::grid::{Grid, Kept, even_counts};
+use crate::pmix_map::{ProcessMap, parse_task_counts};
 
 /// The controller compares each task's host with each node while it holds its job lock. At this
 /// product that takes some tenths of a second.
 const MOST_TASKS_TIMES_NODES: usize = 300_000_000;
 
-/// The step's task count, if the options settle it. `takes_default` trusts Slurm's one task a node.
-pub(super) fn tasks(parsed: &Parsed, takes_default: bool) -> Option<u32> {
-    let others = [c"gpus-per-task", c"ntasks-per-gpu", c"ntasks-per-socket", c"ntasks-per-core"];
+/// The step's task count, if the options settle it.
+pub(super) fn tasks(parsed: &Parsed) -> Option<u32> {
     if parsed.is_set(c"ntasks") || parsed.is_set(c"ntasks-per-node") && job(parsed).is_some() {
-        parsed.get(c"ntasks")?.parse().ok()
-    } else if takes_default && job(parsed).is_some() && !others.iter().any(|it| parsed.is_set(it)) {
-        parsed.get(c"nodes")?.parse().ok()
-    } else {
-        None
+        return parsed.get(c"ntasks")?.parse().ok();
     }
+    // Slurm's default is one task a node. But some releases start as many as `-c` leaves room for.
+    let others = [c"gpus-per-task", c"ntasks-per-gpu", c"ntasks-per-socket", c"ntasks-per-core"];
+    let has_room = || {
+        let each: u32 = parsed.get(c"cpus-per-task")?.parse().ok()?;
+        let cpus = parse_task_counts(&own_variable("SLURM_JOB_CPUS_PER_NODE")?).ok()?;
+        Some(cpus.iter().any(|cpus| cpus / 2 >= each))
+    };
+    let is_open = others.iter().any(|it| parsed.is_set(it))
+        || parsed.is_set(c"cpus-per-task") && has_room() != Some(false);
+    // With a list of its own, a step need not have as many nodes as its job has told it.
+    let is_listed = |count: &u32| {
+        let listed = parsed.get(c"nodelist").and_then(|list| hostlist::expand(&list).ok());
+        listed.is_none_or(|names| names.len() == *count as usize)
+    };
+    job(parsed).filter(|_| !is_open)?;
+    parsed.get(c"nodes")?.parse().ok().filter(is_listed)
 }
 
 /// The GPUs that each task gets of its node's, if all get as many.
@@ -58,7 +69,7 @@ pub(super) fn is_flat() -> bool {
 }
 
 /// The step's job, if it is the one that the environment describes.
-fn job(parsed: &Parsed) -> Option<String> {
+pub(super) fn job(parsed: &Parsed) -> Option<String> {
     own_variable("SLURM_JOB_ID").filter(|id| parsed.get(c"jobid").is_none_or(|given| given == *id))
 }
 
@@ -95,7 +106,7 @@ impl Step<'_> {
         let tasks = self.tasks.ok_or("the task count is not known in time; give -n")?;
         let grid = self
             .grid
-            .ok_or("the nodes may have different numbers of GPUs; give --gpus-per-node")?;
+            .ok_or("the tasks may get different numbers of GPUs; start one on each node")?;
         let names = nodes(parsed, tasks)?;
         if tasks as usize * names.len() > MOST_TASKS_TIMES_NODES {
             return Err("Slurm's controller would be too slow to lay out so many tasks".into());
@@ -120,7 +131,7 @@ impl Step<'_> {
                 levels.are_blocks && levels.groups[0].windows(2).all(|it| it[0] == it[1]);
             return Ok(Chosen { map: None, in_blocks, no_switches });
         }
-        let nodes = slurms::nodes(parsed, &job, &names, levels)?;
+        let nodes = slurms::nodes(parsed, &job, &names, levels, tasks)?;
         let is_even = counts.first() == counts.last();
         if let Some(cause) = no_switches.as_deref().filter(|_| !is_even) {
             // The switches may decide which nodes Slurm gives one task more.
@@ -158,7 +169,11 @@ fn impose(
     let numbered: Option<Vec<u32>> = by_rank.iter().map(|it| numbers.get(it).copied()).collect();
     let map = ProcessMap::from_nodes(&numbered.ok_or("Slurm cannot sort the list of hosts")?)?;
     Kept::check_size(&map, parsed.get(c"mpi").is_some_and(|mpi| mpi == "pmi2"))?;
-    if parsed.set(c"nodelist", &by_rank.join(",")) && parsed.set(c"distribution", "arbitrary") {
+    let has_count = parsed.is_set(c"ntasks") || parsed.set(c"ntasks", &by_rank.len().to_string());
+    if has_count
+        && parsed.set(c"nodelist", &by_rank.join(","))
+        && parsed.set(c"distribution", "arbitrary")
+    {
         Ok(map)
     } else {
         Err("Slurm refused the list of hosts".into())

@@ -11,6 +11,7 @@ use crate::plugin::ffi::client::{self as host, Parsed};
 
 /// The binding that somebody chose.
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "a command has only a few")]
 pub(super) enum Choice {
     /// Slurm may still imply one.
     Nobody,

@@ -1,10 +1,8 @@
 //! One call of a hook, and what it can ask of Slurm.
 
-use std::ffi::{CStr, OsStr, c_char, c_int};
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::ffi::{CStr, c_char, c_int};
 
-use super::{c_string, exports, sys, table, text};
+use super::{c_string, exports, file_of, sys, table, text};
 use crate::config::Config;
 use crate::plugin::binding::OPTION;
 
@@ -62,7 +60,8 @@ impl Call {
     /// The site's settings, and what is wrong with them.
     pub fn config(&self) -> (Config, Vec<String>) {
         let words = self.words().filter(|word| planted_panic(word).is_none());
-        Config::parse(&library_path(), words)
+        let own = file_of((planted_panic as fn(&str) -> Option<&str>) as *const _);
+        Config::parse(&own.unwrap_or_default(), words)
     }
 
     /// Whether plugstack.conf gives a key. It is cheaper than [`Self::config`].
@@ -134,13 +133,14 @@ impl Call {
         }
     }
 
-    /// The program that the tasks will run.
-    pub fn program(&self) -> Option<String> {
+    /// The program that the tasks will run, and its arguments.
+    pub fn command(&self) -> Vec<String> {
         let (mut argc, mut argv) = (0 as c_int, std::ptr::null::<*const c_char>());
         // SAFETY: this item writes a count, and a pointer to so many strings.
         unsafe {
             (self.table.spank_get_item)(self.handle, sys::S_JOB_ARGV, &raw mut argc, &raw mut argv);
-            if argc > 0 { text(*argv.as_ref()?) } else { None }
+            let count = if argv.is_null() { 0 } else { argc.max(0) as usize };
+            (0..count).map_while(|at| text(*argv.add(at))).collect()
         }
     }
 
@@ -220,19 +220,4 @@ impl Call {
 
 fn planted_panic(word: &str) -> Option<&str> {
     word.strip_prefix("panic-in=").filter(|_| cfg!(debug_assertions))
-}
-
-/// The file that this code was loaded from.
-fn library_path() -> PathBuf {
-    // SAFETY: `Dl_info` is plain pointers, for which zero is null; `dladdr` fills in a path that
-    // lives as long as the library.
-    unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        if libc::dladdr((library_path as fn() -> PathBuf) as *const _, &raw mut info) == 0
-            || info.dli_fname.is_null()
-        {
-            return PathBuf::new();
-        }
-        OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into()
-    }
 }

@@ -20,8 +20,8 @@ static plugin_version: AtomicU32 = AtomicU32::new(sys::SLURM_VERSION_NUMBER);
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: unsafe extern "C" fn(c_int, *mut *mut c_char) = on_load;
 
-/// Runs before Slurm reads `plugin_version`. A release that is not known keeps the header's number,
-/// so that Slurm's own check applies to it.
+/// Runs before Slurm reads `plugin_version`. The library also loads into a release that it does not
+/// know, since a refusal would stop every `srun`. It then keeps to SPANK's own calls.
 unsafe extern "C" fn on_load(argc: c_int, argv: *mut *mut c_char) {
     let _ = guard::catch(|| {
         // Only glibc passes the process's arguments to these functions.
@@ -29,7 +29,7 @@ unsafe extern "C" fn on_load(argc: c_int, argv: *mut *mut c_char) {
             // SAFETY: they are those of `main`, and live as long as the process.
             unsafe { client::keep_arguments(argc, argv) };
         }
-        if let Some(release) = super::release() {
+        if let Some(release) = super::release().or_else(super::release_of_slurms_plugins) {
             plugin_version.store(release.plugin_version(), Ordering::Relaxed);
         }
     });

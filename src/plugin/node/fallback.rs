@@ -91,7 +91,7 @@ impl<'a> Fallback<'a> {
         let var = |name: &str| self.call.var(name);
         let lists = visibility::ours_to_set().into_iter().map(|name| (name, var(name)));
         let mut assignment = Self::assignment(lists.chain(own));
-        assignment.pass_into_container(&self.call.program().unwrap_or_default(), &var);
+        assignment.fit_to_command(&self.call.command(), &var);
         self.apply(&assignment);
     }
 

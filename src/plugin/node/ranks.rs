@@ -15,6 +15,8 @@ use crate::pmix_map::{ProcessMap, parse_task_counts};
 const LONGEST_MAP: usize = 120 << 10;
 /// From this release on, Slurm lays tasks out in the order of the network's switches or blocks.
 pub const FIRST_TO_FOLLOW_NETWORK: Release = Release { year: 26, month: 5 };
+/// From this release on, its lists of nodes are in that order too.
+const FIRST_TO_LIST_BY_NETWORK: Release = Release { year: 26, month: 11 };
 
 /// The map that Slurm's pmix plugin will publish.
 pub const PMIX_MAP: &str = "SLURM_PMIX_MAPPING_SERV";
@@ -64,11 +66,6 @@ pub fn own_component(
     let mut middle = (1..last).filter(may_be);
     let asks = |at: usize| (&components[at].request, components[at].per_task);
     middle.next().filter(|first| middle.all(|other| asks(other) == asks(*first)))
-}
-
-/// The step's nodes, in the order of its map.
-pub fn hosts(call: &Call) -> Option<Vec<String>> {
-    hostlist::expand(&call.var("SLURM_STEP_NODELIST")?).ok()
 }
 
 /// A map as the value of a variable, if it is short enough.
@@ -126,6 +123,13 @@ impl LayoutHints {
         }
     }
 
+    /// The step's nodes in the order of its map, if that is certain.
+    pub(crate) fn hosts(&self, call: &Call) -> Option<Vec<String>> {
+        let is_new = ffi::release().is_none_or(|release| release >= FIRST_TO_LIST_BY_NETWORK);
+        let list = call.var("SLURM_STEP_NODELIST").filter(|_| !(is_new && self.may_follow_network));
+        hostlist::expand(&list?).ok()
+    }
+
     /// How many ranks come before this het component's. `None` if the step does not use PMIx.
     pub(crate) fn pmix_offset(&self, call: &Call, place: &LocalRanks) -> Option<u32> {
         let map = ProcessMap::parse_exact(self.pmix.as_deref()?, place.tasks).ok()??;
@@ -133,7 +137,7 @@ impl LayoutHints {
             return Some(0);
         }
         let name = own_variable("SLURMD_NODENAME")?;
-        let node = hosts(call)?.iter().position(|host| *host == name)? as u32;
+        let node = self.hosts(call)?.iter().position(|host| *host == name)? as u32;
         let offset = map.ranks_on(node).next()?.checked_sub(*place.ranks.first()?)?;
         map.ranks_on(node).eq(place.ranks.iter().map(|rank| rank + offset)).then_some(offset)
     }

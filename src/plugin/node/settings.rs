@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use topobind_node::slurm::release::Release;
 
-use super::ranks::{self, LocalRanks};
+use super::ranks::LocalRanks;
 use super::step::Saved;
 use crate::gpu_bind::{self, LauncherOptions, Preset, Request, Step, View};
 use crate::plugin::ffi::{self, Call};
@@ -51,13 +51,17 @@ impl Settings<'_> {
             },
         };
         let mut request = asked.resolve(is_default, &self.saved.site_keys, options);
-        // Nodes with different numbers of GPUs have kept `srun` from counting torchrun's workers.
-        let workers =
-            request.gpus.unwrap_or(gpus / tasks.max(1)) as u64 * u64::from(self.ranks.tasks);
-        if request.preset == Some(Preset::Torchrun)
-            && request.grid(workers).is_some_and(|it| it.is_err())
-        {
-            request.remove_grid();
+        // Tasks with different numbers of GPUs have kept `srun` from counting torchrun's workers.
+        if request.preset == Some(Preset::Torchrun) {
+            let chosen = call.var("PET_NPROC_PER_NODE").and_then(|it| it.trim().parse().ok());
+            let even = gpus.is_multiple_of(tasks).then(|| gpus / tasks.max(1));
+            let ranks = chosen
+                .or(request.gpus)
+                .or(even)
+                .map(|each| (each as u64).saturating_mul(self.ranks.tasks.into()));
+            if !ranks.is_some_and(|ranks| matches!(request.grid(ranks), Some(Ok(_)))) {
+                request.remove_grid();
+            }
         }
         Some(request)
     }
@@ -99,7 +103,7 @@ impl Settings<'_> {
         // `srun --async` sends none, since it does not launch the step itself.
         self.saved.node_order.as_ref().map(|it| it.address.clone()).or_else(|| {
             let map = self.saved.hints.map(self.ranks).filter(|_| !self.ranks.het)?;
-            ranks::hosts(self.call)?.into_iter().nth(map.node_of(0)? as usize)
+            self.saved.hints.hosts(self.call)?.into_iter().nth(map.node_of(0)? as usize)
         })
     }
 

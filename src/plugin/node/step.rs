@@ -147,7 +147,7 @@ pub(crate) fn prepare(call: &Call) {
 fn obstacle(call: &Call, variables: &StepVariables, asks: bool) -> Option<Obstacle> {
     if !asks {
         Some(if variables.count() == 0 { Obstacle::NoGpus } else { Obstacle::NoRequest })
-    } else if call.program().is_some_and(|program| daemons::includes(&program)) {
+    } else if call.command().first().is_some_and(|program| daemons::includes(program)) {
         Some(Obstacle::Daemon)
     } else if call.var("SLURM_SHARDS_ON_NODE").is_some()
         // Slurm gives MPS on one GPU of a node. With more, the variable is the user's own.

@@ -9,18 +9,21 @@ use super::ranks::{self, LocalRanks};
 use super::settings::Settings;
 use super::step::{self, APPLIED_BINDING, Obstacle, Prepared, Saved};
 use super::warnings;
-use crate::assignment::leftovers;
+use crate::assignment::{containers, leftovers};
 use crate::gpu_bind::Rank;
 use crate::plugin::binding::{Binding, Form};
 use crate::plugin::ffi::{self, Call};
 use crate::plugin::guard;
-use crate::plugin::request_variable::{Component, Origin};
+use crate::plugin::request_variable::{Component, Origin, REFUSED};
 
 const NO_REQUEST: &str =
     "srun sent no request that this node can read; is topobind installed where srun runs?";
 
 pub(crate) fn apply(call: &Call) {
     let Some(saved) = step::saved() else { return };
+    if call.var(REFUSED).is_some() {
+        ffi::fail_task();
+    }
     let text = call.var(APPLIED_BINDING).unwrap_or_default();
     let applied = Form::Tres.read(&text);
     let hint = if let Ok(Binding::Topo(request)) = &applied { Some(request) } else { None };
@@ -116,7 +119,13 @@ impl Task<'_> {
         let map = ranks.as_ref().and_then(|ranks| self.saved.hints.map(ranks));
         let map = map.as_ref().and_then(ranks::variable);
         assignment.variables.insert(leftovers::PROCESS_MAP.to_owned(), map);
-        assignment.pass_into_container(&call.program().unwrap_or_default(), &|name| call.var(name));
+        let is_default = (self.origin() == Origin::Default).then(|| "1".to_owned());
+        assignment.variables.insert(leftovers::BY_DEFAULT.to_owned(), is_default);
+        let (command, var) = (call.command(), |name: &str| call.var(name));
+        assignment.fit_to_command(&command, &var);
+        if call.local_tasks() > Some(1) {
+            containers::isolation(&command, &var).inspect(|text| self.warn(Scope::Step, text));
+        }
         if let Err(refusal) = assignment.apply(&mut |name, value| call.set_var(name, value))
             && self.origin() != Origin::Default
         {

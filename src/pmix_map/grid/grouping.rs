@@ -58,11 +58,11 @@ impl Grouping<'_> {
             parts.sort_by_key(|part| (sizes[*part], lowest[*part]));
             return parts.into_iter().zip(hosts).for_each(|(part, host)| self.hosts[part] = host);
         };
-        let switches = hosts.chunk_by(|a, b| level[*a as usize] == level[*b as usize]);
+        let switches = || hosts.chunk_by(|a, b| level[*a as usize] == level[*b as usize]);
         // Nine switches become three and six, so that each side can still be cut evenly.
-        let count = switches.clone().count();
+        let count = switches().count();
         let factor = (2..=count).find(|factor| count.is_multiple_of(*factor)).unwrap_or(count);
-        let middle = switches.take(count / factor * (factor / 2)).map(<[u32]>::len).sum();
+        let middle = switches().take(count / factor * (factor / 2)).map(<[u32]>::len).sum();
         let (first, second) = hosts.split_at(middle);
         let halves = self.halve(first, &parts);
         for (hosts, parts) in [first, second].into_iter().zip(halves) {

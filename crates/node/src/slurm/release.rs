@@ -13,8 +13,8 @@ pub struct Release {
 const FIRST_API: u32 = 38;
 
 /// Add a release only after reading the changes to its `spank.h`, and to the client's internals
-/// that `spank::ffi::client` uses.
-pub const KNOWN: [Release; 8] = [
+/// that `plugin::ffi` uses.
+pub const KNOWN: [Release; 9] = [
     Release { year: 22, month: 5 },
     Release { year: 23, month: 2 },
     Release { year: 23, month: 11 },
@@ -23,6 +23,7 @@ pub const KNOWN: [Release; 8] = [
     Release { year: 25, month: 5 },
     Release { year: 25, month: 11 },
     Release { year: 26, month: 5 },
+    Release { year: 26, month: 11 },
 ];
 
 impl Release {
@@ -35,6 +36,11 @@ impl Release {
     pub fn of_version(text: &str) -> Option<Self> {
         let mut numbers = text.split_whitespace().nth(1)?.split('.').map(str::parse);
         Some(Self { year: numbers.next()?.ok()?, month: numbers.next()?.ok()? })
+    }
+
+    /// The release that a plugin's `plugin_version` names.
+    pub fn of_plugin_version(version: u32) -> Self {
+        Self { year: version >> 16, month: version >> 8 & 0xff }
     }
 
     /// The number that Slurm compares with a plugin's `plugin_version`.
@@ -56,7 +62,7 @@ mod tests {
     #[test]
     fn only_known_api_numbers_name_a_release() {
         let name = |api: u32| Release::of_api(api << 16).map(|release| release.to_string());
-        assert_eq!([38, 42, 45].map(|api| name(api).unwrap()), ["22.05", "24.11", "26.05"]);
-        assert_eq!([0, 37, 46].map(name), [None, None, None]);
+        assert_eq!([38, 42, 46].map(|api| name(api).unwrap()), ["22.05", "24.11", "26.11"]);
+        assert_eq!([0, 37, 47].map(name), [None, None, None]);
     }
 }

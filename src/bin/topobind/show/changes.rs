@@ -29,7 +29,7 @@ pub fn is_one_of_several(place: &Place) -> bool {
 }
 
 /// Apptainer, SingularityCE, Podman and Charliecloud each leave a variable in theirs.
-fn in_container() -> bool {
+pub fn in_container() -> bool {
     let signs = ["APPTAINER_CONTAINER", "SINGULARITY_CONTAINER", "CH_RUNNING"];
     signs.into_iter().any(|name| own_variable(name).is_some())
         || own_variable("container").is_some_and(|runtime| runtime == "podman")

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::{Duration, Instant};
 
@@ -24,6 +25,13 @@ pub struct Peer {
     pub cpus: IdSet,
     /// Its own, in the runtime's order.
     pub gpus: Vec<GpuIndex>,
+    /// See [`shared_memory`].
+    pub shared_memory: Option<u64>,
+}
+
+/// The device of `/dev/shm`, by which NCCL tells whether two ranks are on one node.
+pub fn shared_memory() -> Option<u64> {
+    std::fs::metadata("/dev/shm").ok().map(|meta| meta.dev())
 }
 
 /// Gives the GPUs of a process with some variables.
@@ -37,9 +45,11 @@ pub fn find(place: &Place, own: &Peer, patience: Duration, gpus: &Gpus<'_>) -> V
     if known.len() + 1 < place.local_size as usize {
         for (local_rank, process) in place.siblings() {
             if let Ok(cpus) = affinity(process.pid) {
-                known
-                    .entry(local_rank)
-                    .or_insert(Peer { cpus, gpus: gpus(&|name| process.var(name)) });
+                known.entry(local_rank).or_insert(Peer {
+                    cpus,
+                    gpus: gpus(&|name| process.var(name)),
+                    shared_memory: None,
+                });
             }
         }
     }

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 
 use serde::Serialize;
+use topobind::assignment::leftovers;
 use topobind::gpu_bind;
 use topobind_node::idset::IdSet;
 use topobind_node::topology::visibility::{Visibility, own_variable};
 use topobind_node::topology::{AdapterKind, GpuIndex, Topology};
 
-use super::peers::Peer;
+use super::peers::{self, Peer};
 use super::{ADAPTER_LISTS, Report, changes, list, named};
 use crate::launcher::{Place, number};
 
@@ -30,6 +31,7 @@ pub fn find(
         ("filtered-twice", filtered_twice(seen)),
         ("no-gpu", no_gpu(seen, report)),
         ("first-gpu", first_gpu(report, peers)),
+        ("container", own_shared_memory(report, peers)),
         ("idle-gpu", place.and_then(|place| idle_gpus(report, place, peers))),
         ("one-core", place.and_then(|place| one_core(node, report, place))),
         ("remote-gpu", remote_gpus(node, report)),
@@ -58,13 +60,29 @@ fn no_gpu(seen: &Visibility<'_>, report: &Report) -> Option<String> {
 
 /// Nothing tells the ranks their GPUs apart, and a program takes the first unless it is written not to.
 fn first_gpu(report: &Report, peers: &[(u32, Peer)]) -> Option<String> {
-    let (first, count) = (report.gpus.first()?, report.gpus.len());
-    let alike = peers.iter().filter(|(_, peer)| peer.gpus.first() == Some(first)).count();
-    (count > 1 && alike > 0).then(|| {
+    // A site's default orders one list for all, but the user may never have heard of that.
+    let is_told =
+        ["LOCAL_RANK", "JAX_LOCAL_DEVICE_IDS"].iter().any(|it| own_variable(it).is_some());
+    let is_common = own_variable(leftovers::BY_DEFAULT).is_some()
+        && !is_told
+        && report.visible.len() > report.gpus.len();
+    let gpus = if is_common { &report.visible } else { &report.gpus };
+    let first = gpus.first().filter(|_| gpus.len() > 1)?;
+    let alike =
+        peers.iter().filter(|(_, peer)| is_common || peer.gpus.first() == Some(first)).count();
+    (alike > 0).then(|| {
         format!(
             "{} ranks would all take GPU {first}, unless the program chooses by local rank",
             alike + 1
         )
+    })
+}
+
+fn own_shared_memory(report: &Report, peers: &[(u32, Peer)]) -> Option<String> {
+    let own = peers::shared_memory().filter(|_| !report.gpus.is_empty())?;
+    peers.iter().any(|(_, peer)| peer.shared_memory.is_some_and(|it| it != own)).then(|| {
+        "it shares no /dev/shm with the other ranks, so NCCL and RCCL use no NVLink or XGMI"
+            .to_owned()
     })
 }
 

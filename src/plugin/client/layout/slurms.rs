@@ -54,6 +54,7 @@ pub(super) fn nodes(
     job_id: &str,
     wanted: &[String],
     levels: Levels,
+    tasks: u32,
 ) -> Result<Nodes, Box<dyn Error>> {
     let (scontrol, until) = (Scontrol::of_client()?, Instant::now() + PATIENCE);
     let release = ffi::release().ok_or("this release of Slurm is unknown")?;
@@ -80,6 +81,8 @@ pub(super) fn nodes(
     let mut order = Vec::from_iter(table.iter().filter_map(|node| wanted.binary_search(node).ok()));
     if let Some(leaves) = levels.groups.first()
         && selection.follows_switches
+        // With one task a node the distribution is cyclic, which follows no switch.
+        && tasks as usize > table.len()
         && release >= FIRST_TO_FOLLOW_NETWORK
     {
         order.sort_by_key(|node| leaves[*node]);

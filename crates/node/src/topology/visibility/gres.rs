@@ -35,6 +35,8 @@ pub enum Detection {
     Nvidia,
     /// Through ROCm SMI, which lists these device files. Its order depends on its release.
     Rsmi(Vec<PathBuf>),
+    /// From the files of AMD's driver, since Slurm 26.11: in PCI order, and only whole GPUs.
+    Amd,
 }
 
 impl Detection {
@@ -44,6 +46,7 @@ impl Detection {
             Self::Nvml { .. } => "nvml",
             Self::Nvidia => "nvidia",
             Self::Rsmi(_) => "rsmi",
+            Self::Amd => "amd",
         }
     }
 }
@@ -181,6 +184,15 @@ fn found_by<'a>(node: &'a Topology, how: &Detection) -> Result<Vec<&'a Gpu>, Str
             return Err("goes by device files, which the topology lacks".to_owned());
         }
         Detection::Nvidia => found.sort_by_key(|gpu| minor(gpu)),
+        Detection::Amd if found.iter().any(|gpu| gpu.pci.is_none()) => {
+            return Err("goes by PCI addresses, which the topology lacks".to_owned());
+        }
+        Detection::Amd => {
+            found.sort_by_key(|gpu| gpu.pci);
+            if found.windows(2).any(|two| two[0].pci == two[1].pci) {
+                return Err("does not find compute partitions".to_owned());
+            }
+        }
     }
     Ok(found)
 }

@@ -46,15 +46,15 @@ pub(super) fn release(conf: &SlurmConf, listed: bool, findings: &mut Findings) -
             findings.error(Topic::Release, format!("srun {release} does not load the plugin: {cause}"), "install topobind anew");
         }
         (true, _) => findings.ok(Topic::Release, format!("Slurm {release} is known")),
-        (false, Some(true)) => findings.warn(
+        (false, Some(false)) => findings.error(
             Topic::Release,
-            format!("{unknown}, though the plugin loads"),
-            "try srun --gpu-bind=verbose,topo on one node first",
-        ),
-        (false, _) => findings.error(
-            Topic::Release,
-            format!("{unknown}; it loads the plugin only if that was built for it"),
+            format!("{unknown}, and its srun does not load the plugin"),
             "install a topobind that knows it, or take its line out of plugstack.conf before the restart",
+        ),
+        (false, _) => findings.warn(
+            Topic::Release,
+            format!("{unknown}, so the plugin lays out no grid across nodes"),
+            "install a topobind that knows it; until then, try srun --gpu-bind=verbose,topo on one node",
         ),
     }
     Some(release)

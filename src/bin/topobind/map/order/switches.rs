@@ -1,5 +1,6 @@
 //! The file of `map order --switches`.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -14,7 +15,7 @@ use crate::input;
 /// As for Slurm's other files.
 const MOST_BYTES: usize = 8 << 20;
 
-/// An entry of `topology.yaml`.
+/// An entry of `topology.yaml`. `scontrol show topoconf` also prints the kinds that it is not, empty.
 #[derive(Deserialize)]
 struct Topology {
     topology: String,
@@ -22,11 +23,13 @@ struct Topology {
     cluster_default: bool,
     tree: Option<Tree>,
     block: Option<Blocks>,
-    flat: Option<IgnoredAny>,
+    ring: Option<BTreeMap<String, IgnoredAny>>,
+    torus3d: Option<BTreeMap<String, IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
 struct Tree {
+    #[serde(default)]
     switches: Vec<Entry>,
 }
 
@@ -34,6 +37,7 @@ struct Tree {
 struct Blocks {
     #[serde(default)]
     block_sizes: Vec<u32>,
+    #[serde(default)]
     blocks: Vec<Entry>,
 }
 
@@ -90,12 +94,12 @@ fn of_yaml(text: &str, name: Option<&str>) -> Result<Network, String> {
         };
         entries.into_iter().map(switch).collect()
     };
-    match all.swap_remove(at) {
-        Topology { tree: Some(tree), .. } => Ok(Network::Tree(switches(tree.switches))),
-        Topology { block: Some(it), .. } => {
-            Ok(Network::Blocks(switches(it.blocks), it.block_sizes))
-        }
-        Topology { flat: Some(_), .. } => Ok(Network::Tree(Vec::new())),
-        other => Err(format!("{} is neither a tree nor blocks", quoted(&other.topology))),
+    let Topology { topology, tree, block, ring, torus3d, .. } = all.swap_remove(at);
+    if [ring, torus3d].iter().flatten().any(|fields| !fields.is_empty()) {
+        return Err(format!("{} is neither a tree nor blocks", quoted(&topology)));
     }
+    Ok(match block.filter(|it| !it.blocks.is_empty()) {
+        Some(it) => Network::Blocks(switches(it.blocks), it.block_sizes),
+        None => Network::Tree(switches(tree.map_or(Vec::new(), |it| it.switches))),
+    })
 }

@@ -73,8 +73,16 @@ impl<'a> NodeGres<'a> {
         let finds_a_gpu = |method| {
             self.topology.gpus().iter().any(|gpu| Some(gpu.vendor) == Vendor::detected_by(method))
         };
-        // `full` takes the first of nvml, nvidia and rsmi that is installed and finds a GPU.
+        // `full` takes the first of nvml, nvidia, rsmi and amd that is installed and finds a GPU.
+        let has_plugin = |name| self.conf.has_plugin(name) == Some(true);
+        let has_rsmi = || {
+            let listed = self.ask(&["doctor", "--list-devices", "rsmi"], until);
+            listed.map_or(Instant::now() >= until, |files| !files.trim().is_empty())
+        };
         let method = match method {
+            "full" if !finds_a_gpu("nvml") && has_plugin("gpu_amd.so") => {
+                if has_plugin("gpu_rsmi.so") && has_rsmi() { "rsmi" } else { "amd" }
+            }
             "full" if !finds_a_gpu("nvml") => "rsmi",
             "full" => match self.conf.has_plugin("gpu_nvml.so") {
                 Some(true) if self.ask(&["topo", "--require-nvml"], until).is_ok() => "nvml",
@@ -95,6 +103,7 @@ impl<'a> NodeGres<'a> {
             }
             "nvml" => Ok(Detection::Nvml { sorts_mig: true }),
             "nvidia" => Ok(Detection::Nvidia),
+            "amd" => Ok(Detection::Amd),
             "rsmi" => match self.ask(&["doctor", "--list-devices", "rsmi"], until) {
                 Ok(files) => Ok(Detection::Rsmi(files.lines().map(Into::into).collect())),
                 Err(cause) => Err(format!("follows ROCm SMI, and asking that {cause}")),
