@@ -14,7 +14,7 @@ const WHOLE_NODE: &str = "salloc -Q --exclusive --gpus-per-node=8";
 const ON_NODE: &str = "srun -Q --exclusive -n1 -c64 --gpus=8";
 
 /// What tells a recipe from the others, where its text says to type it, its ranks, and their cores.
-const EXPECTED: [(&str, &str, usize, usize); 13] = [
+const EXPECTED: [(&str, &str, usize, usize); 14] = [
     ("mpirun -n 8", ON_NODE, 8, 8),
     ("torchrun --nproc", ON_NODE, 8, 8),
     ("-n4 -c16 --gpus-per-task=2", "", 4, 16),
@@ -28,6 +28,7 @@ const EXPECTED: [(&str, &str, usize, usize); 13] = [
     ("-n2 -c8", "", 2, 8),
     ("srun -n32", WHOLE_NODE, 32, 2),
     ("-n2 -c32", "", 2, 32),
+    ("srun --gpu-bind=topo:for=mpi ./solver", "salloc -Q --exclusive -n8 --gpus=8", 8, 8),
 ];
 
 fn recipes(page: &str) -> Vec<String> {
@@ -37,7 +38,9 @@ fn recipes(page: &str) -> Vec<String> {
     let plain = blocks(&page, "sh").concat().replace("\\\n", " ");
     let all =
         blocks(&page, "console").into_iter().map(script).chain(plain.lines().map(str::to_owned));
-    let all = all.filter(|text| !text.contains("srun -n8 topobind show"));
+    // Other tests run these.
+    let all = all
+        .filter(|text| !["srun -n8 topobind show", "apptainer"].iter().any(|it| text.contains(it)));
     all.filter(|text| ["srun ", "mpirun ", "torchrun "].iter().any(|it| text.contains(it)))
         .collect()
 }

@@ -131,7 +131,7 @@ fn fill(destinations: &mut [&mut [u32]], mut body: Range<usize>, mut words: Gene
         }
         body.start += TURN;
     }
-    _mm_sfence();
+    fence();
     body.end
 }
 
@@ -141,7 +141,7 @@ fn copy(source: &[u32], destination: &mut [u32], mut body: Range<usize>) -> usiz
         stream(destination, body.start, load(source, body.start));
         body.start += TURN;
     }
-    _mm_sfence();
+    fence();
     body.end
 }
 
@@ -163,7 +163,7 @@ fn sum(sources: &[&[u32]], destinations: &mut [&mut [u32]], mut body: Range<usiz
         }
         body.start += TURN;
     }
-    _mm_sfence();
+    fence();
     body.end
 }
 
@@ -173,8 +173,8 @@ fn verify(source: &[u32], mut body: Range<usize>, mut words: Generator) -> usize
     while body.start < body.end {
         // A prefetch never faults, so it may point past the end.
         let ahead = source.as_ptr().wrapping_add(body.start + READ_AHEAD);
-        _mm_prefetch::<_MM_HINT_T0>(ahead.cast());
-        _mm_prefetch::<_MM_HINT_T0>(ahead.wrapping_add(TURN / 2).cast());
+        prefetch(ahead.cast());
+        prefetch(ahead.wrapping_add(TURN / 2).cast());
         let [a, b, c, d] = load(source, body.start);
         let early = _mm256_or_si256(words.differences(a), words.differences(b));
         let late = _mm256_or_si256(words.differences(c), words.differences(d));
@@ -185,4 +185,18 @@ fn verify(source: &[u32], mut body: Range<usize>, mut words: Generator) -> usize
         body.start += TURN;
     }
     body.start
+}
+
+#[inline(always)]
+#[allow(unused_unsafe, reason = "Rust 1.88 still has it as unsafe")]
+fn fence() {
+    // SAFETY: every x86-64 processor has SSE.
+    unsafe { _mm_sfence() }
+}
+
+#[inline(always)]
+#[allow(unused_unsafe, reason = "Rust 1.88 still has it as unsafe")]
+fn prefetch(address: *const i8) {
+    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address) }
 }
