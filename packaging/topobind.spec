@@ -2,7 +2,7 @@
 %global debug_package %{nil}
 %global _build_id_links none
 # The files are stripped already, and may be for another architecture than this machine's tools.
-%global __strip /bin/true
+%global __os_install_post %{nil}
 # The rpm of RHEL 8.0 cannot read zstd.
 %global _binary_payload w9.gzdio
 

@@ -39,10 +39,15 @@ impl Installed {
         let is_foreign = self.architecture != std::env::consts::ARCH;
         let emulator =
             if is_foreign { format!("qemu-{}", self.architecture) } else { String::new() };
-        let own = own.display();
+        let libgcc = output(&self.compiler(), &[&"-print-file-name=libgcc_s.so.1"]);
+        let (own, libgcc) = (own.display(), Path::new(&libgcc).parent().unwrap().display());
         format!(
-            "{emulator} {own}/sysroot/lib64/ld-2.28.so --inhibit-cache --library-path {own}/sysroot/lib64:{own}/lib"
+            "{emulator} {own}/sysroot/lib64/ld-2.28.so --inhibit-cache --library-path {own}/sysroot/lib64:{libgcc}"
         )
+    }
+
+    fn compiler(&self) -> String {
+        format!("{}/bin/{}-conda-linux-gnu-gcc", self.tools.display(), self.architecture)
     }
 
     fn run(&self, program: &Path, arguments: &str) -> Run {
@@ -113,10 +118,9 @@ fn the_plugin_loads_there_and_gets_the_clients_arguments() {
             (installed.root.path().join("srun"), installed.root.path().join("slurm"));
         let own = output(common::source("scripts/slurm-headers").to_str().unwrap(), &[]);
         std::os::unix::fs::symlink(Path::new(own.trim()).join("slurm"), headers).unwrap();
-        let compiler = installed.tools.join(format!("bin/{architecture}-conda-linux-gnu-gcc"));
         let source = common::source("tests/packages/srun.c");
         output(
-            compiler.to_str().unwrap(),
+            &installed.compiler(),
             &[&"-rdynamic", &"-I", &installed.root.path(), &source, &"-o", &host, &"-ldl"],
         );
         let run = installed
@@ -136,8 +140,21 @@ fn a_real_srun_on_glibc_2_28_loads_the_plugin_and_gets_its_binding() {
         output(common::source("scripts/from-conda").to_str().unwrap(), &[&"slurm", &"slurm=22.05"]);
     let line =
         format!("required {} topology=mi250x state=@DIR@/topobind", installed.file(1).display());
-    let cluster = Setup::plugstack(&line).leaves(1).start();
-    let srun = format!("{} {}/bin/srun", installed.loader(), slurm.trim());
-    let step = "--gpus=8 --gpu-bind=topo:gpus=2 printenv TOPOBIND_DEVICES";
+    // It has no MUNGE, and nothing outside can reach this cluster's network.
+    let cluster = Setup::plugstack(&line)
+        .leaves(1)
+        .env("PREPARE", "sed -i s,auth/munge,auth/none, slurm.conf")
+        .start();
+    // Its plugins are linked to bind at once, also what only the controller has and calls.
+    let (slurm, compiler) = (slurm.trim(), installed.compiler());
+    let absent = format!(
+        "names() {{ nm --dynamic --format=just-symbols \"$@\" | grep -v '[@:]' | sort -u; }}
+         comm -23 <(names -u {slurm}/lib/slurm/select_*.so) <(names --defined-only {slurm}/lib/slurm/libslurmfull.so) |
+           grep '^[a-z]' | sed 's/.*/char &[64];/' | {compiler} -shared -fPIC -xc - -o absent.so"
+    );
+    cluster.sh(&absent).exits(0);
+    let srun =
+        format!("LD_PRELOAD=$PWD/absent.so {} {slurm}/bin/srun --export=NONE", installed.loader());
+    let step = "--gpus=8 --gpu-bind=topo:gpus=2 /usr/bin/printenv TOPOBIND_DEVICES";
     assert_eq!(cluster.sh(&format!("{srun} {step}")).exits(0).stdout, "0,1\n");
 }

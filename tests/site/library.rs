@@ -24,7 +24,7 @@ fn it_needs_only_the_c_runtime_and_is_never_unloaded() {
     let needed = dynamic.lines().filter(|line| line.contains("(NEEDED)"));
     let needed: Vec<&str> = needed.filter_map(|line| line.split(['[', ']']).nth(1)).collect();
     assert!(needed.contains(&"libc.so.6"));
-    let runtime = ["libc.so", "libm.so", "libgcc_s.so", "ld-linux"];
+    let runtime = ["libc.so", "libm.so", "libdl.so", "libpthread.so", "libgcc_s.so", "ld-linux"];
     assert!(
         needed.iter().all(|name| runtime.iter().any(|part| name.starts_with(part))),
         "{needed:?}"
