@@ -21,9 +21,9 @@ static void all_reduce(int units, MPI_Comm group)
 /* Sends to both neighbours along each of the grid's first dimensions at once. */
 static void exchange(int units, MPI_Comm grid, int dimensions)
 {
-	MPI_Request requests[8];
-	MPI_Status statuses[8];
 	int faces = 2 * dimensions;
+	MPI_Request *requests = calloc((size_t)2 * faces, sizeof *requests);
+	MPI_Status statuses[8];
 
 	for (int face = 0; face < faces; face++) {
 		int from = 0, to = 0;
@@ -33,6 +33,7 @@ static void exchange(int units, MPI_Comm grid, int dimensions)
 		MPI_Isend(sent, units * UNIT, MPI_CHAR, to, face, grid, &requests[faces + face]);
 	}
 	MPI_Waitall(2 * faces, requests, statuses);
+	free(requests);
 }
 
 int main(int argc, char **argv)

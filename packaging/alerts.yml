@@ -22,11 +22,12 @@ groups:
           summary: "{{ $labels.instance }} has a finding of the kind {{ $labels.kind }}"
           description: Jobs still run there. Run topobind status on the node.
 
-      # Three checks in a row could not test a GPU, or none ever has.
+      # Three checks in a row could not test a GPU, or none ever has. A node without GPUs has none to test.
       - alert: TopobindNodeUntested
         expr: >-
           max without (kind, part, verdict)
           (topobind_finding{kind="untested"} == 1 or topobind_check_verdict{verdict="untested"} == 1)
+          unless on (instance) topobind_gpus == 0
         for: 30m
         labels:
           severity: warning
@@ -34,12 +35,13 @@ groups:
           summary: "The health check cannot test the GPUs of {{ $labels.instance }}"
           description: A broken GPU would not be found. Run topobind doctor on the node.
 
-      # The last check is old, or the node is scraped and its metrics are gone. Without the periodic check
-      # a node is only checked when a job starts or ends, so raise the 6 hours to your longest job.
+      # The periodic check has stopped, or no check has run for a week, or the node is scraped and the
+      # metrics that it had in the last week are gone.
       - alert: TopobindNodeSilent
         expr: >-
-          time() - topobind_check_timestamp_seconds > 6 * 3600
-          or (max_over_time(topobind_check_timestamp_seconds[1d])
+          (time() - topobind_check_timestamp_seconds > 6 * 3600 and on (instance) topobind_check_periodic == 1)
+          or time() - topobind_check_timestamp_seconds > 7 * 86400
+          or (max_over_time(topobind_check_timestamp_seconds[7d])
           unless on (instance) topobind_check_timestamp_seconds
           and on (instance) up == 1)
         for: 30m

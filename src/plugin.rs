@@ -80,7 +80,7 @@ fn warn_if_release_is_unknown() {
     if ffi::release().is_none() {
         log::warn!(
             "this release of Slurm is newer than any that topobind knows, so there is no layout across \
-             nodes and no site default, and --gpus-per-task needs gpus= beside it; upgrade topobind"
+             nodes and no site default; upgrade topobind"
         );
     }
 }

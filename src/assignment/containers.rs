@@ -19,6 +19,27 @@ const FOR_JAX: [&str; 6] = [
     "SLURM_LOCALID",
 ];
 
+/// The usual options of the runtime that take no value, and all such letters.
+const LONG_FLAGS: [&str; 12] = [
+    "nv",
+    "rocm",
+    "nvccli",
+    "cleanenv",
+    "contain",
+    "containall",
+    "compat",
+    "oci",
+    "no-home",
+    "fakeroot",
+    "userns",
+    "writable-tmpfs",
+];
+const SHORT_FLAGS: [char; 9] = ['e', 'C', 'c', 'f', 'i', 'n', 'p', 'u', 'w'];
+
+fn is_true(value: &str) -> bool {
+    !["", "0", "f", "false"].contains(&value.to_lowercase().as_str())
+}
+
 fn file_name(program: &str) -> &str {
     Path::new(program).file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
@@ -37,7 +58,12 @@ fn prefixes(program: &str) -> &'static [&'static str] {
 fn options(command: &[String]) -> &[String] {
     let is_runtime =
         command.first().is_some_and(|it| ["apptainer", "singularity"].contains(&file_name(it)));
-    let may_take_value = |word: &String| word.starts_with('-') && !word.contains('=');
+    let may_take_value = |word: &String| match word.strip_prefix("--") {
+        Some(long) => !long.contains('=') && !LONG_FLAGS.contains(&long),
+        None => {
+            word.strip_prefix('-').is_some_and(|it| it.trim_start_matches(SHORT_FLAGS).len() == 1)
+        }
+    };
     let is_operand = |two: &[String]| !two[1].starts_with('-') && !may_take_value(&two[0]);
     let verb =
         command.iter().position(|word| ["exec", "run", "shell", "test"].contains(&word.as_str()));
@@ -53,15 +79,21 @@ fn has_mode(
     letters: &[char],
 ) -> bool {
     let is_flag = |word: &String| match word.strip_prefix("--") {
-        Some(long) => modes.contains(&long.trim_end_matches("=true")),
-        None => word
-            .strip_prefix('-')
-            .is_some_and(|it| it.contains(letters) && it.chars().all(|c| "eCcfinpuw".contains(c))),
+        Some(long) => {
+            let (name, value) = long.split_once('=').unwrap_or((long, "true"));
+            modes.contains(&name) && is_true(value)
+        }
+        None => word.strip_prefix('-').is_some_and(|cluster| {
+            cluster
+                .chars()
+                .take_while(|it| SHORT_FLAGS.contains(it))
+                .any(|it| letters.contains(&it))
+        }),
     };
     let is_set = |mode: &&str| {
         let values =
             ["APPTAINER", "SINGULARITY"].map(|it| var(&format!("{it}_{}", mode.to_uppercase())));
-        values.iter().flatten().any(|value| !["", "0", "false"].contains(&value.as_str()))
+        values.iter().flatten().any(|value| is_true(value))
     };
     command.first().is_some_and(|program| !prefixes(program).is_empty())
         && (options(command).iter().any(is_flag) || modes.iter().any(is_set))

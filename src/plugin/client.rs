@@ -111,6 +111,14 @@ pub fn start(context: Context, config: Config) {
         }
     }
 
+    // Where the parsed options are out of reach, a job's implied binding must not get into them.
+    let is_implied = |text: String| matches!(Form::Tres.read(&text), Ok(Binding::PerTask(_)));
+    let overrules = own_variable("SLURM_TRES_BIND").is_some_and(is_implied) && !state.job_chose;
+    if client == Client::Srun && state.variable_asks && overrules && super::ffi::release().is_none()
+    {
+        host::set_var("SLURM_TRES_BIND", None);
+    }
+
     let words = host::arguments();
     let options = host::option_table().unwrap_or_else(Options::common);
     state.scan = scan::scan(client, &options, &words);
@@ -168,7 +176,11 @@ pub fn send(context: Context) {
 /// When `srun` is about to launch the step. In a het step the call is about one of the components.
 pub fn launch(call: &Call) {
     let (mut state, tasks, nodes) = (state(), call.component_tasks(), call.nodes());
-    if state.sent.iter().any(|component| component.request.is_some()) {
+    // Jobs may have come to rely on the variables of a preset that the site applies.
+    let default = state.default.as_ref().map(|default| default.or(&state.site_keys));
+    if state.sent.iter().any(|it| it.request.is_some())
+        || default.is_some_and(|it| it.preset.is_some())
+    {
         super::warn_if_release_is_unknown();
     }
     if state.grid.as_ref().is_some_and(|grid| !grid.confirm(tasks, nodes)) {

@@ -14,7 +14,7 @@ const WHOLE_NODE: &str = "salloc -Q --exclusive --gpus-per-node=8";
 const ON_NODE: &str = "srun -Q --exclusive -n1 -c64 --gpus=8";
 
 /// What tells a recipe from the others, where its text says to type it, its ranks, and their cores.
-const EXPECTED: [(&str, &str, usize, usize); 14] = [
+const EXPECTED: [(&str, &str, usize, usize); 13] = [
     ("mpirun -n 8", ON_NODE, 8, 8),
     ("torchrun --nproc", ON_NODE, 8, 8),
     ("-n4 -c16 --gpus-per-task=2", "", 4, 16),
@@ -28,7 +28,6 @@ const EXPECTED: [(&str, &str, usize, usize); 14] = [
     ("-n2 -c8", "", 2, 8),
     ("srun -n32", WHOLE_NODE, 32, 2),
     ("-n2 -c32", "", 2, 32),
-    ("srun --gpu-bind=topo:for=mpi ./solver", "salloc -Q --exclusive -n8 --gpus=8", 8, 8),
 ];
 
 fn recipes(page: &str) -> Vec<String> {

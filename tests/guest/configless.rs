@@ -1,5 +1,7 @@
 //! A configless cluster: only the controller has Slurm's files, and the node fetches copies.
 
+use topobind_testkit::manual::blocks;
+
 use crate::cluster::column;
 use crate::common::source;
 use crate::guest::Guest;
@@ -43,7 +45,7 @@ fn the_manuals_roll_out_ends_in_a_job_on_part_of_the_node_that_is_bound_and_chec
     assert!(is_loaded());
 
     let keys = "prolog=drain backend=sim deadline=300";
-    guest.root(&format!("sed -i '/^optional/s/$/ {keys}/' /etc/slurm/plugstack.conf.d/*"));
+    guest.root(&format!("sed -i '/^required/s/$/ {keys}/' /etc/slurm/plugstack.conf.d/*"));
     guest.allocate("bob", "--gpus=4");
     let tasks = guest.tasks("alice", "srun -n2 -c2 --gpus-per-task=2 --gpu-bind=topo probe");
     assert_eq!(column(&tasks, "TOPOBIND_GPUS").split([' ', ',']).count(), 4);
@@ -52,19 +54,13 @@ fn the_manuals_roll_out_ends_in_a_job_on_part_of_the_node_that_is_bound_and_chec
 }
 
 #[test]
-fn slurm_runs_the_manuals_health_script_and_it_drains() {
+fn slurm_runs_the_packages_periodic_check_and_it_drains() {
     let Some(guest) = Guest::take() else { return };
-    let script = recipes("docs/health.md", "## Between jobs").remove(0);
-    std::fs::write(guest.share().join("health"), script).unwrap();
+    let lines = blocks(&source("docs/health.md"), "text");
+    let lines = lines.iter().find(|block| block.contains("HealthCheckProgram")).unwrap();
     guest.configure("backend=sim faults=/etc/drill deadline=300");
-    // The guest has no GPU runtime, so the command that the script finds first adds a fire drill.
-    guest.root(
-        r#"install /share/health /usr/local/sbin/health
-        echo corrupt:0-1 >/etc/drill
-        printf '#!/bin/sh\nexec /usr/bin/topobind "$@" --backend sim --faults /etc/drill --deadline 300\n' |
-            install /dev/stdin /usr/local/bin/topobind
-        printf 'HealthCheckProgram=/usr/local/sbin/health\nHealthCheckInterval=10\n' >>/etc/slurm/slurm.conf"#,
-    );
+    let lines = lines.replace("=900", "=10");
+    guest.root(&format!("echo corrupt:0-1 >/etc/drill; echo '{lines}' >>/etc/slurm/slurm.conf"));
     move_files(&guest);
     guest.root("systemctl restart slurmctld slurmd");
     await_that("the node is drained", || {

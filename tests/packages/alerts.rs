@@ -4,20 +4,22 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::common::{self, Run, topobind};
+use crate::cluster::{Cluster, Setup};
+use crate::common::{self, Run};
 
 /// A series for each sample that some checks of a node leave, held for 8 hours. The last check of a
 /// node that `goes_on` is always just now, and its metrics end after so many minutes.
-fn series(node: &str, checks: &[&str], goes_on: bool, minutes: u32) -> Vec<Value> {
-    let state = tempfile::tempdir().unwrap();
-    let file = state.path().join("metrics.prom");
+fn series(
+    cluster: &Cluster,
+    node: &str,
+    checks: &[&str],
+    goes_on: bool,
+    minutes: u32,
+) -> Vec<Value> {
+    let file = cluster.dir().join(format!("{node}.prom"));
     for options in checks {
-        let line = format!(
-            "check --topology mi250x --state {} --prometheus {} {options}",
-            state.path().display(),
-            file.display()
-        );
-        topobind(line.split_whitespace());
+        let topology = if options.contains("--topology") { "" } else { "--topology mi250x" };
+        cluster.sh(&format!("TOPOBIND_SYSLOG=off topobind check --node n1 {topology} --state {node} --prometheus {node}.prom {options}"));
     }
     let one = |line: &str| {
         let (name, value) = line.rsplit_once(' ').unwrap();
@@ -39,13 +41,20 @@ fn the_rules_fire_for_a_failed_an_untested_and_a_silent_node_and_for_no_sound_on
     Run::of(Command::new("promtool").args(["check", "rules"]).arg(&rules), "").exits(0);
 
     let (sound, no_runtime) = ("--backend sim", "--backend cuda");
+    let cluster = Setup::plugstack("").start();
+    let plain = Setup::plugstack("").env("NODE_GRES", "").gres("#").start();
+    plain.write("none.json", r#"{"version": 1, "gpus": []}"#);
+    let series =
+        |node, checks: &[&str], goes_on, minutes| series(&cluster, node, checks, goes_on, minutes);
     let input = [
+        self::series(&plain, "no-gpu", &["--topology none.json --drain"; 3], true, 480),
+        series("long-job", &[sound], false, 480),
         series("sound", &[sound], true, 480),
         series("failed", &["--backend sim --fault corrupt:0-1"], true, 480),
         series("slow", &["--backend sim --fault slow:0-1:0.6"], true, 480),
         series("untested", &[no_runtime], true, 480),
         series("untested-often", &[no_runtime; 3], true, 480),
-        series("stopped", &[sound], false, 480),
+        series("stopped", &["--backend sim --drain"], false, 480),
         series("gone", &[sound], true, 60),
     ];
     let firing = [

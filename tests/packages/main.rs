@@ -91,7 +91,7 @@ fn the_deb_binds_a_real_srun_and_switches_nothing_on() {
         assert!(prefix.join(file).exists() || prefix.join(format!("{file}.gz")).exists(), "{file}");
     }
     assert!(!output("dpkg-deb", &[&"--contents", &deb]).contains("/etc"));
-    assert_eq!(example_line(&prefix), "optional /usr/lib/topobind/topobind.so");
+    assert_eq!(example_line(&prefix), "required /usr/lib/topobind/topobind.so");
     binds_and_checks(&format!("required {}", prefix.join(FILES[1]).display()));
 }
 
@@ -133,7 +133,7 @@ fn make_install_from_a_clone_binds_a_real_srun_and_uninstall_leaves_no_file() {
     );
     assert_eq!(
         example_line(&staged.join("usr/local")),
-        "optional /usr/local/lib/topobind/topobind.so"
+        "required /usr/local/lib/topobind/topobind.so"
     );
     binds_and_checks(&example_line(&prefix));
 

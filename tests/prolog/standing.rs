@@ -133,6 +133,24 @@ fn the_script_for_nhc_ends_within_its_limit_and_the_node_is_drained_later() {
 }
 
 #[test]
+fn slurmd_never_kills_the_periodic_check_before_it_has_started() {
+    // The first command counts the calls of the script, and the second those that reached topobind.
+    let prepare = format!(
+        "install -D -t lib/topobind {}; mkdir bin; touch calls checks
+         printf '#!/bin/sh\necho >>%s/calls; exec %s/lib/topobind/periodic-check' $PWD $PWD >health
+         printf '#!/bin/sh\necho >>%s/checks' $PWD >bin/topobind; chmod +x health bin/topobind",
+        common::source("packaging/periodic-check").display()
+    );
+    let conf = "HealthCheckProgram=@DIR@/health\nHealthCheckInterval=1";
+    let cluster = Setup::plugstack("").nodes(4).conf(conf).env("PREPARE", prepare).start();
+    let count = |file: &str| std::fs::read(cluster.dir().join(file)).unwrap().len();
+    crate::cluster::await_that("slurmd has run the script often", || count("calls") >= 24);
+    crate::cluster::await_that("each call has started a check", || {
+        count("checks") == count("calls")
+    });
+}
+
+#[test]
 fn a_resume_does_not_accept_an_error_that_came_after_a_drain_for_something_else() {
     let (drill, tree) = with_counters();
     drill.add_keys("prolog=drain");

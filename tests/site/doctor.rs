@@ -113,6 +113,7 @@ fn a_bad_or_misplaced_line_is_found() {
                 "plugstack.conf:1: Slurm cannot read",
             ),
             ("sed -i 's/$/\\r/' plugstack.conf", "error plugstack", "CRLF"),
+            ("key prometheus=/nowhere/x.prom", "error prolog", "no metrics are written"),
             ("key veiw=all", "error plugstack", "unknown key \"veiw\""),
             ("rm prefix/lib/*", "error plugstack", "stops slurmd and every srun"),
             ("sed -i p plugstack.conf", "error plugstack", "a second time"),

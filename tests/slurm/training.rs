@@ -296,6 +296,9 @@ fn a_site_default_leaves_a_clean_container_to_slurm() {
         ("apptainer exec -Ce a.sif", false),
         ("apptainer exec --overlay b.img --nv -e a.sif", false),
         ("apptainer exec -B/home a.sif gmx -deffnm -e", true),
+        ("apptainer exec -eB /data a.sif", false),
+        ("apptainer exec --cleanenv=1 a.sif", false),
+        ("apptainer run --nv a.sif --lr 3 -e 10", true),
         ("podman run a", false),
     ] {
         let run = cluster.sh(&format!("srun -n2 --gpus-per-task=1 ./{command}")).exits(0);

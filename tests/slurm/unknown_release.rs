@@ -14,7 +14,8 @@ fn jobs_run_and_are_bound_and_checked_and_one_line_says_what_is_left_out() {
     let scratch = tempfile::tempdir().unwrap();
     let future = scratch.path().join("future.so");
     common::compile("tests/slurm/programs/future.c", &future, &["-shared", "-fPIC"]);
-    for (word, prolog) in [(shipped.split(' ').next().unwrap(), "off"), ("required", "drain")] {
+    let word = shipped.split(' ').next().unwrap();
+    for prolog in ["off", "drain"] {
         let line = plugin_line(&format!("topology=mi250x backend=sim prolog={prolog}"));
         let setup = Setup::plugstack(&line.replace("required", word)).nodes(2);
         let cluster = setup.env("PRELOAD", &future).env("ANY_NUMA", "1").start();
@@ -38,7 +39,17 @@ fn jobs_run_and_are_bound_and_checked_and_one_line_says_what_is_left_out() {
             1,
             "{bound:?}"
         );
-        run("sbatch -Q --wait --gpus=1 --wrap 'srun --gpu-bind=topo true'");
+        run("sbatch -Q --wait -a 0 --signal USR1@60 --gpus=1 --gpu-bind=topo --wrap 'srun true'");
+        for job in [
+            "--exclusive --gpus=8 srun -n2 --gpus-per-task=1 --gpu-bind=topo",
+            "-n2 --gpus-per-task=1 env SLURM_GPU_BIND=topo srun",
+        ] {
+            let tasks = Task::all(&run(&format!("salloc -Q -N1 {job} ./probe")));
+            assert_eq!(column(&tasks, "TOPOBIND_DEVICES"), "0 0", "{job}");
+        }
+        run(
+            "salloc -Q -N2 --exclusive sh -c '! srun -n4 --gpu-bind=topo:grid=2x3 true && timeout 60 srun true'",
+        );
 
         let log = cluster.log("n1");
         assert_eq!(

@@ -52,6 +52,7 @@ pub fn run(mut args: Args) -> Result<Exit, Failure> {
         Some(Err(cause)) => (Topology::default(), Described::Not(cause)),
     };
     args.agree_with(&check.setup, &topology)?;
+    let gpus = (!matches!(described, Described::Not(_))).then(|| topology.gpus().len());
     let check_run = CheckRun::run(monitor, &check, &topology, described);
     if matches!(fate, Some(Fate::Resumed(_))) && check.writable {
         drain::forget(&store, &check.node, began);
@@ -67,13 +68,12 @@ pub fn run(mut args: Args) -> Result<Exit, Failure> {
     let may_resume = !args.no_resume && check_run.is_fit_to_resume();
     let change = tell_slurm(&args, &check, &store, &report, may_resume.then_some(began));
     publish::syslog(&report, check.job);
-    record(
-        &args,
-        &check,
-        &report,
-        &check_run,
-        fate == Some(Fate::Stands) && change != Some(Change::Resumed),
-    );
+    let node = publish::Circumstances {
+        is_drained: fate == Some(Fate::Stands) && change != Some(Change::Resumed),
+        is_periodic: matches!(check.trigger, Trigger::Periodic(_)),
+        gpus,
+    };
+    record(&args, &check, &report, &check_run, node);
     if args.as_prolog {
         let is_refused = verdict == Verdict::Fail && !matches!(change, Some(Change::Spared(_)));
         return Ok(if is_refused { Exit::Bad } else { Exit::Done });
@@ -217,7 +217,13 @@ fn tell_slurm(
 
 /// Stores the results and writes the files asked for. One that cannot be written must not hide the
 /// verdict behind another exit status.
-fn record(args: &Args, check: &Check, report: &Report, check_run: &CheckRun<'_>, is_drained: bool) {
+fn record(
+    args: &Args,
+    check: &Check,
+    report: &Report,
+    check_run: &CheckRun<'_>,
+    node: publish::Circumstances,
+) {
     let warn = |path: &Path, written: io::Result<()>| {
         written.unwrap_or_else(|error| log::warn!("cannot write {}: {error}", path.display()));
     };
@@ -233,10 +239,7 @@ fn record(args: &Args, check: &Check, report: &Report, check_run: &CheckRun<'_>,
         {
             let spared = output::spare_unless_ours("prometheus", path, &["# HELP topobind_"]);
             let write = |()| {
-                store::replace_file(
-                    path,
-                    publish::prometheus(report, results, is_drained).as_bytes(),
-                )
+                store::replace_file(path, publish::prometheus(report, results, node).as_bytes())
             };
             warn(path, spared.map_err(|failure| io::Error::other(failure.message)).and_then(write));
         }

@@ -18,7 +18,6 @@ pub(super) struct StepGrid {
     /// How many of the grid's ranks a task starts, if that is known.
     workers: Option<u32>,
     is_typed: bool,
-    is_in_job: bool,
     /// Why the layout is not all that it could be.
     shortfall: Option<String>,
 }
@@ -33,7 +32,7 @@ impl StepGrid {
     ) -> Option<Self> {
         let starts_workers = request.preset == Some(Preset::Torchrun);
         let workers = (!starts_workers).then_some(1);
-        let mut step = Self { request, workers, is_typed, is_in_job: false, shortfall: None };
+        let mut step = Self { request, workers, is_typed, shortfall: None };
         if is_het {
             step.leave_out(
                 "a grid or degrees of parallelism cannot order the ranks of a het step",
@@ -48,7 +47,6 @@ impl StepGrid {
             step.workers = chosen.or(step.request.gpus.or(given.per_task).map(|gpus| gpus as u32));
             step.workers = step.workers.or_else(|| layout::gpus_a_task(parsed, tasks?));
         }
-        step.is_in_job = layout::job(parsed).is_some();
         let grid = step.fitted(tasks).map_err(|error| step.leave_out(error, tasks)).ok()?;
         let job = layout::Step { parsed, grid: grid.as_ref(), tasks, tensor: step.request.tp };
         match job.choose() {
@@ -75,7 +73,7 @@ impl StepGrid {
         let fitted = self.fitted(tasks);
         match &fitted {
             // A step that is made and never launched would keep the job's nodes, so its tasks fail.
-            Err(error) if self.is_typed && self.is_in_job => {
+            Err(error) if self.is_typed && is_in_job() => {
                 log::error!("{error}");
                 host::set_var(REFUSED, Some("1"));
             }
@@ -111,6 +109,11 @@ impl StepGrid {
             log::warn!("the job's degrees are left out: {cause}");
         }
     }
+}
+
+fn is_in_job() -> bool {
+    own_variable("SLURM_JOB_ID").is_some()
+        || host::arguments().iter().any(|it| it.starts_with("--jobi"))
 }
 
 pub(super) fn remove_from(request: &mut Option<Request>) {

@@ -69,7 +69,7 @@ pub(super) fn is_flat() -> bool {
 }
 
 /// The step's job, if it is the one that the environment describes.
-pub(super) fn job(parsed: &Parsed) -> Option<String> {
+fn job(parsed: &Parsed) -> Option<String> {
     own_variable("SLURM_JOB_ID").filter(|id| parsed.get(c"jobid").is_none_or(|given| given == *id))
 }
 

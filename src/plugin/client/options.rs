@@ -77,10 +77,20 @@ impl Given {
         };
         let Some(parsed) = Parsed::find() else {
             // By Slurm's rule the last one counts, and arguments come after variables.
-            let mut variables = client.variables(place).into_iter().rev();
-            let inherited =
-                || variables.find_map(|(form, name)| Some(form.read(&own_variable(&name)?)));
-            given.choice = typed.or_else(inherited).unwrap_or(Ok(Binding::Absent))?.into();
+            let is_implied =
+                |it: &Result<Binding, _>| !job_chose && matches!(it, Ok(Binding::PerTask(_)));
+            let variables = client.variables(place).into_iter().rev();
+            let mut inherited =
+                variables.filter_map(|(form, name)| Some(form.read(&own_variable(&name)?)));
+            given.chose_per_task = matches!(typed, Some(Ok(Binding::PerTask(_))));
+            let binding = typed.or_else(|| inherited.find(|it| !is_implied(it)));
+            given.choice = binding.unwrap_or(Ok(Binding::Absent))?.into();
+            let typed = scan.gpus_per_task.iter().rfind(|it| it.0 == place).map(|it| it.1.clone());
+            let of_gpus =
+                typed.or_else(|| own_variable("SLURM_GPUS_PER_TASK")).map(|it| (Form::Gpu, it));
+            given.per_task = (of_gpus
+                .or_else(|| Some((Form::Tres, own_variable("SLURM_TRES_PER_TASK")?))))
+            .and_then(|(form, text)| binding::gpus_per_task(form, &text));
             return Ok(given);
         };
 

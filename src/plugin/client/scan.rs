@@ -76,16 +76,18 @@ impl Options {
     /// For when the client's own table cannot be had: the usual options that take a value in every
     /// client that has them. Flags need no entry, since a word after one ends the scan anyway.
     pub fn common() -> Self {
-        let long = "account chdir comment constraint cpu-bind cpus-per-gpu cpus-per-task dependency \
-                    distribution error exclude export gpu-bind gpu-freq gpus gpus-per-node gpus-per-socket \
-                    gpus-per-task gres gres-flags het-group hint input job-name jobid mem mem-bind \
-                    mem-per-cpu mem-per-gpu mpi nodelist nodes ntasks ntasks-per-core ntasks-per-gpu \
-                    ntasks-per-node ntasks-per-socket output partition qos reservation threads-per-core time \
-                    time-min tres-bind tres-per-task wrap";
+        let long = "account acctg-freq array begin chdir clusters comment constraint core-spec cores-per-socket \
+                    cpu-bind cpu-freq cpus-per-gpu cpus-per-task deadline dependency distribution epilog error \
+                    exclude export gpu-bind gpu-freq gpus gpus-per-node gpus-per-socket gpus-per-task gres \
+                    gres-flags het-group hint input job-name jobid licenses mail-type mail-user mem mem-bind \
+                    mem-per-cpu mem-per-gpu mincpus mpi network nodelist nodes ntasks ntasks-per-core \
+                    ntasks-per-gpu ntasks-per-node ntasks-per-socket open-mode output partition prefer priority \
+                    prolog qos reservation segment signal sockets-per-node switches task-epilog task-prolog \
+                    threads-per-core time time-min tmp tres-bind tres-per-task wrap";
         let mut long: Vec<_> =
             long.split_whitespace().map(|name| (name.to_owned(), Takes::Value)).collect();
         long.push((OPTION.to_owned(), Takes::AttachedValue));
-        Self::new("A:B:C:c:D:d:e:G:i:J:L:M:m:N:n:o:p:q:S:t:w:x:", long)
+        Self::new("A:a:B:b:C:c:D:d:e:G:i:J:L:M:m:N:n:o:p:q:S:t:w:x:", long)
     }
 
     /// The option of this name, or the only one that it abbreviates.
@@ -123,6 +125,8 @@ pub struct Scan {
     pub bindings: Vec<Found>,
     /// Each `--cpu-bind`, with its component.
     pub cpu_binds: Vec<(usize, String)>,
+    /// Each `--gpus-per-task`, with its component.
+    pub gpus_per_task: Vec<(usize, String)>,
     /// Whether `--gpu-topo` is among the options.
     pub has_option: bool,
     /// The word at which the options of the last component end: the program or script.
@@ -153,15 +157,15 @@ impl Scan {
             let (full, takes) = options.long(name).unwrap_or(("", Takes::Nothing));
             let next = takes == Takes::Value && !attached;
             let (word, start) = if next { (at + 1, 0) } else { (at, name.len() + "--=".len()) };
+            let value = || (component, words[word].get(start..).unwrap_or_default().to_owned());
             match full {
                 _ if word == words.len() => {}
                 "gpu-bind" => self.bindings.push(Found { form: Form::Gpu, word, start, component }),
                 "tres-bind" => {
                     self.bindings.push(Found { form: Form::Tres, word, start, component })
                 }
-                "cpu-bind" | "cpu_bind" => self
-                    .cpu_binds
-                    .push((component, words[word].get(start..).unwrap_or_default().to_owned())),
+                "cpu-bind" | "cpu_bind" => self.cpu_binds.push(value()),
+                "gpus-per-task" => self.gpus_per_task.push(value()),
                 OPTION => self.has_option = true,
                 _ => {}
             }

@@ -46,9 +46,19 @@ fn connect(path: &Path) -> Option<UnixDatagram> {
     Some(socket)
 }
 
-/// The node's state and the last check's figures, in Prometheus's text format. `is_drained` says that
-/// a drain of topobind's stands.
-pub fn prometheus(report: &Report, results: &Results, is_drained: bool) -> String {
+/// What the metrics say beyond a report.
+#[derive(Clone, Copy)]
+pub struct Circumstances {
+    /// Whether a drain of topobind's stands.
+    pub is_drained: bool,
+    /// Whether the check was one between jobs.
+    pub is_periodic: bool,
+    /// The node's GPUs, if it could be read.
+    pub gpus: Option<usize>,
+}
+
+/// The node's state and the last check's figures, in Prometheus's text format.
+pub fn prometheus(report: &Report, results: &Results, node: Circumstances) -> String {
     let mut text = String::new();
     let simulated = report.summary.simulated;
     let mut series = |name: &str, help: &str, mut samples: Vec<(String, f64)>| {
@@ -63,7 +73,7 @@ pub fn prometheus(report: &Report, results: &Results, is_drained: bool) -> Strin
             ));
         }
     };
-    let state = if is_drained {
+    let state = if node.is_drained {
         Verdict::Fail
     } else {
         results.verdict().unwrap_or(report.summary.verdict)
@@ -78,6 +88,12 @@ pub fn prometheus(report: &Report, results: &Results, is_drained: bool) -> Strin
     let plain = |value| vec![(String::new(), value)];
     series("check_timestamp_seconds", "When the last check ended.", plain(report.time as f64));
     series("check_duration_seconds", "How long the last check took.", plain(report.seconds));
+    series(
+        "check_periodic",
+        "1 if the last check was one between jobs.",
+        plain(node.is_periodic.into()),
+    );
+    series("gpus", "The node's GPUs.", node.gpus.map_or(Vec::new(), |count| plain(count as f64)));
     let untested = plain(results.untested_checks as f64);
     series("untested_checks_total", "The checks whose verdict was untested.", untested);
 

@@ -34,6 +34,16 @@ pub(super) fn examine(conf: &SlurmConf, library: &Path, config: &Config, finding
         .chain(&config.baseline)
         .for_each(|file| guard(Topic::Prolog, file));
 
+    if let Some(directory) =
+        config.prometheus.iter().filter_map(|it| it.parent()).find(|it| !it.is_dir())
+    {
+        let message = format!("there is no {}, so no metrics are written", directory.display());
+        findings.error(
+            Topic::Prolog,
+            message,
+            "name the directory of node_exporter's textfile collector",
+        );
+    }
     if library.metadata().is_ok_and(|meta| meta.mode() & 0o004 == 0) {
         let message = format!("users cannot read {}, which stops their srun", library.display());
         findings.error(Topic::Plugstack, message, "chmod 644 it");
