@@ -77,7 +77,7 @@ fn a_clean_container_has_the_variables_and_whatever_the_user_sets_wins() {
             ours,
         ),
         (format!("{STEP} --gpu-bind={topo} sh wrapper apptainer exec"), theirs),
-        (format!("{STEP} --gpu-bind={topo} --task-prolog=./prolog apptainer exec"), theirs),
+        (format!("{STEP} --gpu-bind={topo} --task-prolog=$PWD/prolog apptainer exec"), theirs),
         (
             format!("{STEP} --gpu-bind={topo} apptainer exec -C --env ROCR_VISIBLE_DEVICES=7"),
             theirs,
@@ -120,15 +120,17 @@ fn show_says_what_a_container_has_lost_and_the_manuals_line_for_a_wrapper_mends_
             "bash wrapper apptainer exec --containall",
             Some("no list of GPUs and no rank has reached"),
         ),
-        ("bash wrapper apptainer exec --cleanenv", Some("container")),
+        ("apptainer exec --cleanenv", None),
+        ("bash wrapper apptainer exec --cleanenv", Some("pass in the variables")),
         ("sh mended apptainer exec --cleanenv", None),
     ] {
         let run = cluster.sh(&format!(
             "{setting}; {step} {start} model.sif topobind show --topology mi250x --wait 100"
         ));
-        let has_lost = |line: &&str| {
-            line.contains(words.unwrap_or("container"))
-                || words.is_none() && line.contains("/dev/shm")
+        // Its CPUs are not at issue: the stand-in for a large node's stays outside.
+        let has_lost = |line: &&str| match words {
+            Some(words) => line.contains(words),
+            None => line.contains("pass in the variables") || line.contains("/dev/shm"),
         };
         assert_eq!(run.stdout.lines().count(), 2, "{run:?}");
         assert_eq!(
@@ -138,7 +140,7 @@ fn show_says_what_a_container_has_lost_and_the_manuals_line_for_a_wrapper_mends_
         );
         assert!(
             !run.stdout.contains("wrapper") && !run.stderr.contains("ranks 1 were not"),
-            "{run:?}"
+            "{start}: {run:?}"
         );
     }
 }

@@ -29,7 +29,6 @@ enum { DEFAULT_CPUS = 64, FIELDS_BEFORE_START_TIME = 20 };
 static char masks[PATH_MAX / 2];
 static size_t mask_bytes;
 static int has_any_numa;
-static __typeof__(syscall) *next_syscall;
 
 /* Read at load, because slurmstepd clears its environment. */
 __attribute__((constructor)) static void find_masks(void)
@@ -39,20 +38,19 @@ __attribute__((constructor)) static void find_masks(void)
 	const char *cpus = getenv("CLUSTER_CPUS");
 	mask_bytes = (cpus ? strtoul(cpus, NULL, 10) : DEFAULT_CPUS) / CHAR_BIT;
 	has_any_numa = getenv("ANY_NUMA") != NULL;
-	next_syscall = (__typeof__(syscall) *)dlsym(RTLD_NEXT, "syscall");
 }
 
 long syscall(long sysno, ...)
 {
+	static __typeof__(syscall) *next_syscall;
 	long words[6];
 	va_list list;
 	va_start(list, sysno);
 	for (size_t i = 0; i < sizeof words / sizeof *words; i++)
 		words[i] = va_arg(list, long);
 	va_end(list);
-	/* Another library's constructor may come before ours. */
 	if (!next_syscall)
-		find_masks();
+		next_syscall = (__typeof__(syscall) *)dlsym(RTLD_NEXT, "syscall");
 	if (sysno == SYS_set_mempolicy && has_any_numa)
 		return 0;
 	return next_syscall(sysno, words[0], words[1], words[2], words[3], words[4], words[5]);
@@ -120,6 +118,9 @@ static int open_mask(pid_t pid, int flags)
 
 int sched_setaffinity(pid_t pid, size_t cpusetsize, const cpu_set_t *cpuset)
 {
+	/* The constructors of libraries that load before ours see only the real CPUs, and get no say. */
+	if (!mask_bytes)
+		return 0;
 	int fd = cpusetsize < mask_bytes ? -1 : open_mask(pid, O_WRONLY | O_CREAT);
 	if (fd < 0)
 		return -1;

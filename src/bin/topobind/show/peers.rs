@@ -16,6 +16,7 @@ use topobind_node::sys::placement::affinity;
 use topobind_node::topology::GpuIndex;
 use topobind_node::topology::visibility::own_variable;
 
+use super::changes::in_container;
 use crate::launcher::Place;
 
 const PAUSE: Duration = Duration::from_millis(2);
@@ -77,8 +78,14 @@ fn exchange(
     let hidden = || io::Error::other("a container hides their launcher");
     // The port at which PyTorch's ranks meet is their step's own, too.
     let by_port = || Some(format!("port-{}", own_variable("MASTER_PORT")?));
-    let launcher =
-        place.parent.as_ref().map(|it| it.pid.to_string()).or_else(by_port).ok_or_else(hidden)?;
+    let by_parent = || place.parent.as_ref().map(|it| it.pid.to_string());
+    // Where each rank has a container, its runtime passes for the launcher.
+    let has_own_container = in_container() && own_variable("TORCHELASTIC_RUN_ID").is_none();
+    let launcher = match has_own_container {
+        true => by_port().or_else(by_parent),
+        false => by_parent().or_else(by_port),
+    };
+    let launcher = launcher.ok_or_else(hidden)?;
     let address = |rank| SocketAddr::from_abstract_name(format!("topobind-show/{launcher}/{rank}"));
     let socket = UnixDatagram::bind_addr(&address(place.local_rank)?)?;
     socket.set_nonblocking(true)?;
