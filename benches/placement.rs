@@ -94,20 +94,20 @@ fn survey(node: &Topology, gpus: usize, most_tasks: usize, keys: &str) -> Vec<Ti
 }
 
 /// Prints the slowest case, and the median. A target is met only if every plan is proven best.
-fn report(name: &str, timings: &[Timing], peer: &str, limits: [Option<Duration>; 2]) {
+fn report(name: &str, timings: &[Timing], limits: [Option<Duration>; 2]) {
     let unproven = timings.iter().filter(|timing| !timing.optimal).count();
     let (slowest, median) = (&timings[timings.len() - 1], &timings[timings.len() / 2]);
     let rows = [
-        (format!("{name}: slowest of {} ({})", timings.len(), slowest.case), slowest.time, peer),
-        (format!("{name}: median"), median.time, ""),
+        (format!("{name}: slowest of {} ({})", timings.len(), slowest.case), slowest.time),
+        (format!("{name}: median"), median.time),
     ];
-    for ((case, time, peer), limit) in rows.into_iter().zip(limits) {
+    for ((case, time), limit) in rows.into_iter().zip(limits) {
         let note =
             if unproven > 0 { format!(", {unproven} at the work limit") } else { String::new() };
         let goal =
             limit.map(|limit| (format!("under {limit:?}, exact"), time < limit && unproven == 0));
         let target = goal.as_ref().map(|(goal, met)| (goal.as_str(), *met));
-        common::row(&case, &format!("{}{note}", common::show(time)), peer, target);
+        common::row(&case, &format!("{}{note}", common::show(time)), "", target);
     }
 }
 
@@ -122,7 +122,7 @@ fn whole_rank(name: &str, node: &Topology) {
     };
     let mut timings: Vec<Timing> = (1..=8).map(time).collect();
     timings.sort_by_key(|timing| timing.time);
-    report(&format!("{name}, for=mpi"), &timings, "", [Some(Duration::from_micros(150)), None]);
+    report(&format!("{name}, for=mpi"), &timings, [Some(Duration::from_micros(150)), None]);
 }
 
 fn recorded(file: &str) -> Option<Topology> {
@@ -140,43 +140,36 @@ fn main() {
 
     for name in ["mi250x", "dgx1", "mi300x", "dgx-h100"] {
         let timings = survey(&builtin(name), 8, 16, "");
-        report(
-            name,
-            &timings,
-            "NVIDIA's allocator 0.6 ms, AMD's 29 ms (recorded)",
-            [micros(100), None],
-        );
+        report(name, &timings, [micros(100), None]);
     }
     for file in ["nccl/mi250-16gcd.xml", "hwloc/dgx2-v100-nvswitch.xml"] {
         if let Some(node) = recorded(file) {
-            let peer = "NVIDIA's allocator 1.4 s to over 20 s (recorded)";
-            report(file, &survey(&node, 16, 32, ""), peer, [micros(5_000), None]);
+            report(file, &survey(&node, 16, 32, ""), [micros(5_000), None]);
         }
     }
     for name in ["mi250x", "dgx-h100"] {
         whole_rank(name, &builtin(name));
     }
-    let (peer, limits) = ("AMD's allocator 1.6 s (recorded)", [micros(20_000), micros(1_000)]);
+    let limits = [micros(20_000), micros(1_000)];
     if let Some(node) = recorded("kfd/mi300x-cpx-63.tar.gz") {
-        report("kfd/mi300x-cpx-63", &survey(&node, 63, 64, ""), peer, limits);
+        report("kfd/mi300x-cpx-63", &survey(&node, 63, 64, ""), limits);
         let timings = survey(&node, 63, 1, ":weights=link-type");
-        report("kfd/mi300x-cpx-63, one task by link type", &timings, peer, [limits[0], None]);
+        report("kfd/mi300x-cpx-63, one task by link type", &timings, [limits[0], None]);
     }
     let partitioned = builtin("mi300x-cpx");
     for gpus in [63, 64] {
         let name = format!("mi300x-cpx, {gpus} partitions");
-        report(&name, &survey(&partitioned, gpus, 64, ""), peer, limits);
+        report(&name, &survey(&partitioned, gpus, 64, ""), limits);
         let timings = survey(&partitioned, gpus, 8, ":weights=link-type");
-        report(&format!("{name}, up to 8 tasks by link type"), &timings, "", [limits[0], None]);
+        report(&format!("{name}, up to 8 tasks by link type"), &timings, [limits[0], None]);
     }
     report(
         "mi300x-cpx, 64 partitions, for=mpi",
         &survey(&partitioned, 64, 64, ":for=mpi"),
-        "",
         [limits[0], None],
     );
     let timings = survey(&builtin("mi250x"), 8, 16, ":cpus=near");
-    report("mi250x, cpus=near", &timings, "", [None; 2]);
+    report("mi250x, cpus=near", &timings, [None; 2]);
     at_the_limits();
 }
 
