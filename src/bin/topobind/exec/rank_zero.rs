@@ -39,11 +39,12 @@ pub fn order(place: &Place, needs_first: bool) -> Option<Vec<String>> {
         }
         return Some(vec![own]);
     }
+    let ask_if_small = || if is_large { None } else { ask(&nodes).ok() };
     if is_plain {
         // No variable marks a het step within an ordinary job.
-        return Some((!is_large).then(|| ask(&nodes).ok()).flatten().unwrap_or(nodes));
+        return Some(ask_if_small().unwrap_or(nodes));
     } else if !needs_first {
-        return (!is_large).then(|| ask(&nodes).ok()).flatten();
+        return ask_if_small();
     }
     Some(ask(&nodes).unwrap_or_else(|cause| {
         let text = format!("rank 0 is taken to run on {first}; if not, set MASTER_ADDR: {cause}");
